@@ -1,0 +1,31 @@
+"""The two ways in which data goes wrong. Any other exception is a bug, and is never caught."""
+
+import re
+
+
+def redact(text: str) -> str:
+    """Messages reach logs, so every URL in them loses its credentials and query."""
+    text = re.sub(r"(\w://)[^/\s]+:[^/\s]*@|(https?://)[^/\s]+@", r"\1\2", text)
+    return re.sub(r"(https?://[^\s?]*)\?\S+", r"\1?***", text)
+
+
+class DataError(ValueError):
+    """A source or setting that cannot be used. It ends the run."""
+
+    user_facing = True
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redact(message))
+
+
+class BadSample(Exception):
+    """One sample that cannot be used. It is skipped whole, and counted under `reason`."""
+
+    user_facing = True
+
+    def __init__(self, reason: str, detail: str) -> None:
+        super().__init__(reason, redact(detail))
+        self.reason, self.detail = self.args
+
+    def __str__(self) -> str:
+        return f"{self.reason}: {self.detail}"

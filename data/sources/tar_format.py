@@ -1,0 +1,100 @@
+"""Reads a tar as WebDataset samples, from any sample's byte offset.
+
+The `tarfile` and `webdataset` readers end silently at a cut and cannot say where they are.
+"""
+
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+from typing import IO, NamedTuple
+
+from ..errors import BadSample
+from ..files import is_hidden
+
+_BLOCK = 512
+_END = bytes(_BLOCK)
+
+
+class Entry(NamedTuple):
+    key: str
+    fields: dict[str, bytes]
+    start: int
+    end: int
+    error: BadSample | None = None
+
+
+def read_entries(file: IO[bytes], largest: int, skip: float = 0, end: int | None = None) -> Iterator[Entry]:
+    """Neighbouring members with one key, from the file's position to `end`. The first `skip` come without data.
+
+    Damage ends the file with one entry that has `error` set. The sample that was being read goes with it,
+    because nothing shows whether it was whole.
+    """
+    start = position = file.tell()
+    key: str | None = None
+    fields: dict[str, bytes] = {}
+    error = None
+    try:
+        while position != end and (member := _next_member(file)):
+            name, size = member
+            folder, _, base = name.removeprefix("./").rpartition("/")
+            stem, dot, suffix = base.partition(".")
+            wanted = dot and not is_hidden(name)
+            name = f"{folder}/{stem}" if folder else stem
+            if wanted and key is not None and (name != key or suffix in fields):
+                yield Entry(key, fields, start, position, error)
+                start, fields, error, skip = position, {}, None, skip - 1
+            if wanted:
+                key, fields[suffix] = name, b""
+            if wanted and size > largest:
+                error = BadSample("too_large", f"{base} has {size} bytes, over data.limits.member_bytes")
+            if wanted and not error and skip <= 0:
+                fields[suffix] = _read(file, size)
+                file.seek(-size % _BLOCK, io.SEEK_CUR)
+            else:
+                file.seek(size + -size % _BLOCK, io.SEEK_CUR)
+            position = file.tell()
+    except (EOFError, zlib.error, gzip.BadGzipFile) as damage:
+        yield Entry(key or "", {}, start, -1, BadSample("truncated_shard", f"the tar is truncated or damaged after byte {position} ({damage})"))
+        return
+    if key is not None:
+        yield Entry(key, fields, start, position, error)
+
+
+def _read(file: IO[bytes], size: int) -> bytes:
+    data = file.read(size)
+    if len(data) < size:
+        raise EOFError("it ends too early")
+    return data
+
+
+def _next_member(file: IO[bytes]) -> tuple[str, int] | None:
+    """The name and size of the next regular file, with the file at its data. None at the end marker."""
+    extended: dict[bytes, bytes] = {}
+    while (header := _read(file, _BLOCK)) != _END:
+        try:
+            # Adler-32's low half is one more than the byte sum, which half a header cannot overflow.
+            total = sum((zlib.adler32(half) & 0xFFFF) - 1 for half in (header[:256], header[256:]))
+            if _number(header[148:156]) != total - sum(header[148:156]) + 8 * ord(" "):
+                raise ValueError
+            kind, size = header[156:157], _number(header[124:136])
+            if kind in (b"0", b"\0", b"7"):
+                prefix = header[345:500].partition(b"\0")[0] if header[257:263] == b"ustar\0" else b""
+                name = extended.get(b"path") or (prefix and prefix + b"/") + header[:100].partition(b"\0")[0]
+                return name.decode(errors="replace"), int(extended.get(b"size", size))
+            if size > 1 << 20:
+                raise ValueError
+        except ValueError:
+            raise EOFError("a header is not valid") from None
+        data = _read(file, size + -size % _BLOCK)[:size]
+        if kind == b"L":  # a GNU long name
+            extended[b"path"] = data.rstrip(b"\0")
+        elif kind == b"x":  # PAX records: "length key=value"
+            extended |= dict(line.partition(b" ")[2].partition(b"=")[::2] for line in data.split(b"\n"))
+        elif kind != b"K":  # a folder or a link
+            extended = {}
+    return None
+
+
+def _number(field: bytes) -> int:
+    return int.from_bytes(field[1:], "big") if field[0] == 0x80 else int(field.strip(b"\0 ") or b"0", 8)

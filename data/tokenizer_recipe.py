@@ -1,0 +1,53 @@
+"""Square crops for the image tokenizer."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from .errors import BadSample
+from .images import resize, sample_image, stack, to_tensor
+from .recipe import Batch, Example, Recipe
+from .sample import Sample
+from .settings import DataConfig, Fraction, Positive, SourceConfig
+
+
+@dataclass
+class TokenizerSource(SourceConfig):
+    flip: bool | None = None  # Overrides `data.flip`.
+    min_crop: Fraction | None = None  # Overrides `data.min_crop`.
+
+
+@dataclass
+class TokenizerData(DataConfig):
+    train: Sequence[TokenizerSource] = field(default_factory=list)
+    val: Sequence[TokenizerSource] = field(default_factory=list)
+    image_size: Positive = 256  # The side of the crop.
+    flip: bool = True  # Mirror half of the training pictures.
+    min_crop: Fraction = 1.0  # The smallest training crop, as a share of the short side.
+
+
+class TokenizerRecipe(Recipe):
+    """A batch has `images`, (B, 3, S, S) uint8."""
+
+    def __init__(self, config: TokenizerData) -> None:
+        self.config = config
+
+    def examples(self, sample: Sample, rng: random.Random, train: bool) -> list[Example]:
+        config, side = self.config.for_source(sample.config), self.config.image_size
+        short = round(side / max(0.05, rng.uniform(config.min_crop, 1))) if train else side
+        image = sample_image(sample, config.limits, short)
+        if max(image.size) > 100 * min(image.size):
+            raise BadSample("bad_aspect_ratio", f"the picture is {image.width} x {image.height}")
+        height, width = (round(length * short / min(image.size)) for length in (image.height, image.width))
+        top, left = (rng.randint(0, spare) if train else spare // 2 for spare in (height - side, width - side))
+        pixels = resize(to_tensor(image), height, width)[:, top : top + side, left : left + side]
+        if train and config.flip and rng.random() < 0.5:
+            pixels = pixels.flip(2)
+        return [{"image": pixels, "size": image.info["size"]}]
+
+    def collate(self, examples: list[Example]) -> Batch:
+        return {"images": stack([example["image"] for example in examples])}
+
+    def preview(self, example: Example) -> dict[str, Any]:
+        return {"pieces": [], "media": [{"kind": "image", "size": example["size"], "frames": example["image"][None]}]}

@@ -1,0 +1,66 @@
+"""Opens stored models, with errors that name the file and the cause."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import nn
+
+from .task import ModelError
+
+
+def read_safetensors(path: Path) -> dict[str, torch.Tensor]:
+    try:
+        return load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise ModelError(f"cannot read {path}: {error}") from None
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    """An export's own JSON file, refused if a later release wrote it."""
+    try:
+        values = json.loads(path.read_bytes())
+        version = int(values.pop("format"))
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ModelError(f"{path} is not the config of an export: {error!r}") from None
+    if version > newest:
+        raise ModelError(f"{path} has format {version}, and this release reads up to {newest}: upgrade Triptych")
+    return values
+
+
+def load_exactly(module: nn.Module, weights: dict[str, torch.Tensor], origin: object) -> None:
+    """`load_state_dict`, with an error that lists what does not fit. A tied weight is needed once."""
+    own = module.state_dict(keep_vars=True)
+    covered = {id(own[name]) for name in weights if name in own}
+    problems = {
+        "missing keys": [name for name, tensor in own.items() if id(tensor) not in covered],
+        "unexpected keys": [name for name in weights if name not in own],
+        "other shapes": [name for name in own if name in weights and own[name].shape != weights[name].shape],
+    }
+    if any(problems.values()):
+        listed = "; ".join(f"{kind}: {', '.join(names)}" for kind, names in problems.items() if names)
+        raise ModelError(f"{origin} does not fit the model. {listed}")
+    module.load_state_dict(weights, strict=False)
+
+
+def from_pretrained(kind: Any, name: str, key: str, **options: Any) -> Any:
+    """`kind.from_pretrained`, with one clear error that names the config key. It never runs the model's own code."""
+    path = Path(name).expanduser()
+    if not path.exists() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+        raise ModelError(f"{key}: the folder {name} does not exist")
+    try:
+        return kind.from_pretrained(str(path) if path.exists() else name, trust_remote_code=False, **options)
+    except (OSError, ValueError, SafetensorError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise ModelError(f"{key}: cannot load {name!r} as a folder or from the Hub. {reason}") from None
+
+
+def enable_recomputation(model: Any) -> None:
+    """Activation checkpointing on a transformers model, whose method for it was renamed."""
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": False})
+    # The hook that this adds is for the reentrant kind, and would send gradients through frozen towers.
+    model.disable_input_require_grads()

@@ -1,0 +1,36 @@
+"""Errors that a user can mend are printed as one message; all others keep their traceback."""
+
+import logging
+import os
+import sys
+import threading
+from collections.abc import Callable
+
+from tqdm import tqdm
+
+
+class RunError(ValueError):
+    """A config, launch or run folder that cannot be used."""
+
+    user_facing = True
+
+
+def command(main: Callable[[], None]) -> None:
+    """Run a script's `main`. Any package marks its errors for this with `user_facing = True`."""
+    log = logging.getLogger("triptych")
+    if not log.handlers:
+        log.addHandler(_AboveTheBar(logging.INFO))
+    log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)
+    log.propagate = False
+    tqdm.set_lock(threading.RLock())  # its default lock is shared with forked workers, which may be killed
+    try:
+        main()
+    except Exception as error:
+        if not getattr(error, "user_facing", False):
+            raise
+        sys.exit(f"error: {error}")
+
+
+class _AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), file=sys.stderr)
