@@ -30,8 +30,8 @@ class TokenizerData(DataConfig):
 class TokenizerRecipe(Recipe):
     """A batch has `images`, (B, 3, S, S) uint8."""
 
-    def __init__(self, config: TokenizerData) -> None:
-        self.config = config
+    def __init__(self, config: TokenizerData, downsampling: int) -> None:
+        self.config, self.tokens = config, (config.image_size // downsampling) ** 2
 
     def examples(self, sample: Sample, rng: random.Random, train: bool) -> list[Example]:
         config, side = self.config.for_source(sample.config), self.config.image_size
@@ -44,7 +44,7 @@ class TokenizerRecipe(Recipe):
         pixels = resize(to_tensor(image), height, width)[:, top : top + side, left : left + side]
         if train and config.flip and rng.random() < 0.5:
             pixels = pixels.flip(2)
-        return [{"image": pixels, "size": image.info["size"]}]
+        return [{"image": pixels, "size": image.info["size"], "counts": {"tokens": self.tokens}}]
 
     def collate(self, examples: list[Example]) -> Batch:
         return {"images": stack([example["image"] for example in examples])}

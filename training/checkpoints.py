@@ -44,6 +44,8 @@ class Checkpoint:
         if misfits or not wanted or (strict and missing):
             raise RunError(f"{self.path} does not fit this model: other shapes {misfits[:8]}, missing {missing[:8]}")
         unused = [key for key in stored if key.startswith("model.") and key not in tensors]
+        if any(".lora_" in key for key in unused):
+            raise RunError(f"{self.path} has adapters that this model lacks: start from its export, which merges them")
         if missing or unused:
             log.warning("%s lacks %d of the model's tensors %s and has %d others %s", self.path, len(missing), missing[:3], len(unused), unused[:3])
         load_tensors(wanted, self.path)
@@ -52,7 +54,8 @@ class Checkpoint:
 def model_tensors(model: Model) -> dict[str, torch.Tensor]:
     """Weights and buffers under their checkpoint names. A tied weight appears once."""
     unique = {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
-    return {f"model.{name}": tensor for name, tensor in model.state_dict().items() if name in unique}
+    # peft moves a weight under `base_layer`; without that, runs with and without adapters share their names.
+    return {f"model.{name}".replace(".base_layer.", "."): tensor for name, tensor in model.state_dict().items() if name in unique}
 
 
 def list_checkpoints(folder: Path) -> list[Path]:

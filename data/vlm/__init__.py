@@ -1,0 +1,1 @@
+"""Captions and conversations, with images and video, to the token rows of a VLM."""

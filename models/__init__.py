@@ -1,0 +1,18 @@
+"""The VLM, the VQ tokenizer and the masked language model: build, loss, save, load."""
+
+from .mlm.build import build_image_bert, load_mlm, load_text_tokenizer
+from .mlm.settings import MLMConfig, MLMLoss
+from .mlm.task import MLMTask
+from .task import ModelError, Task, Term
+from .tokenizer.files import load_visual_tokenizer
+from .tokenizer.settings import TokenizerConfig, TokenizerLoss, TokenizerMetrics
+from .tokenizer.task import TokenizerTask
+from .vlm.build import load_processor, load_vlm
+from .vlm.settings import VLMConfig, VLMLoss, VLMMetrics
+from .vlm.task import VLMTask
+
+__all__ = [
+    "MLMConfig", "MLMLoss", "MLMTask", "ModelError", "Task", "Term", "TokenizerConfig", "TokenizerLoss", "TokenizerMetrics",
+    "TokenizerTask", "VLMConfig", "VLMLoss", "VLMMetrics", "VLMTask", "build_image_bert", "load_mlm", "load_processor",
+    "load_text_tokenizer", "load_visual_tokenizer", "load_vlm",
+]

@@ -1,0 +1,65 @@
+"""Loads processors and models. The family always comes from the model's own config."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..files import from_pretrained
+from ..task import ModelError
+from .assemble import assemble_model, assemble_processor
+from .settings import VLMConfig
+from .templates import plain_template
+from .tiny import tiny_model, tiny_processor
+
+_TINY = "tiny://"
+
+
+def load_processor(config: VLMConfig) -> Any:
+    """Small and quick, so that the data can be checked before any weights load."""
+    from transformers import AutoProcessor
+
+    if config.name is None:
+        processor = assemble_processor(config)
+    elif config.name.startswith(_TINY):
+        processor = tiny_processor(config.name.removeprefix(_TINY))
+    else:
+        processor = from_pretrained(AutoProcessor, config.name, "model.name")
+    if not hasattr(processor, "image_processor") or not getattr(processor, "image_token", None):
+        raise ModelError(f"model.name: {config.name} takes no images. To give a language model eyes, use model.vision_encoder and model.language_model")
+    if config.template:
+        processor.chat_template = plain_template(config.template, processor.image_token, getattr(processor, "video_token", ""))
+    return processor
+
+
+def load_stock_model(config: VLMConfig, processor: Any) -> Any:
+    """Weights keep their stored type here, which leaves them memory-mapped until they are cast or sharded."""
+    if config.name is None:
+        return assemble_model(config, processor)
+    if config.name.startswith(_TINY):
+        return tiny_model(config.name.removeprefix(_TINY), processor)
+    model = _load(config.name, "model.name")
+    if hasattr(model.config, "image_grid_pinpoints"):  # the pixel budget may have narrowed them
+        model.config.image_grid_pinpoints = processor.image_processor.image_grid_pinpoints
+    return model
+
+
+def load_vlm(path: str | Path, device: str | torch.device = "cpu") -> tuple[Any, Any]:
+    """An export of train_vlm.py: the stock model in eval mode, with any adapter merged in, and its processor."""
+    folder = Path(path).expanduser()
+    name = str(folder / "export" if (folder / "export").is_dir() else path)
+    return _load(name, "the export").to(device).eval(), load_processor(VLMConfig(name))
+
+
+def _load(name: str, key: str) -> Any:
+    from transformers import AutoModelForImageTextToText
+
+    adapter = Path(name).expanduser() / "adapter_config.json"
+    if not adapter.exists():
+        return from_pretrained(AutoModelForImageTextToText, name, key, dtype="auto")
+    from peft import PeftModel
+
+    base = _load(json.loads(adapter.read_bytes())["base_model_name_or_path"], f"the base model of {name}")
+    merged = PeftModel.from_pretrained(base.float(), adapter.parent).merge_and_unload()
+    return merged.requires_grad_(True)

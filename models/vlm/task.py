@@ -1,0 +1,185 @@
+"""The VLM's loss, generation and export. A new loss term goes into `forward`."""
+
+import logging
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..files import enable_recomputation, load_exactly
+from ..pictures import draw_sheet
+from ..task import Batch, ModelError, Record, Task, Term, shown
+from .attention import stock_attention
+from .build import load_stock_model, load_vlm
+from .head import cross_entropy
+from .lora import add_adapters, save_adapter
+from .rows import Inputs, is_qwen, padded_inputs, prepare_flat, run_flat, send, why_not_flat
+from .scores import caption_scores
+from .settings import VLMConfig, VLMLoss, VLMMetrics
+
+log = logging.getLogger("triptych")
+
+
+class VLMTask(Task):
+    half_weights = True
+    statistics: torch.Tensor
+
+    def __init__(self, config: VLMConfig, loss: VLMLoss, metrics: VLMMetrics, processor: Any, stop_id: int) -> None:
+        """`stop_id` is the token with which the chat template ends an answer."""
+        super().__init__()
+        self.config, self.loss, self.metrics, self.processor, self.stop_id = config, loss, metrics, processor, stop_id
+        self.model = model = load_stock_model(config, processor)
+        self.text_config = model.config.get_text_config()
+        self.pad_id = stop_id if processor.tokenizer.pad_token_id is None else processor.tokenizer.pad_token_id
+        self._balance = getattr(sys.modules[type(model.get_decoder()).__module__], "load_balancing_loss_func", None)
+        if loss.router_weight is not None and not self._balance:
+            raise ModelError(f"loss.router_weight is set, but {model.config.model_type} has no router")
+        image = processor.image_processor
+        self.register_buffer("statistics", 255 * torch.tensor([image.image_mean, image.image_std]).view(2, 3, 1, 1), persistent=False)
+
+        obstacle = why_not_flat(model.config)
+        self.flat = config.flat_rows and not obstacle
+        if self.flat:
+            prepare_flat(model)
+        elif config.flat_rows:
+            log.warning("%s trains on padded rows, because %s", model.config.model_type, obstacle)
+        self._peft = [add_adapters(model, config.lora, self._stock_part)] if config.lora else []  # a list keeps it out of the state
+        if config.activation_checkpointing:
+            enable_recomputation(model)
+        if config.compile:
+            for block in model.modules():
+                if type(block).__name__ in model._no_split_modules:
+                    block.compile(dynamic=True)
+        self._seeing = [(module, name) for path, module in model.named_modules() for name, _ in module.named_parameters(recurse=False) if self._stock_part(f"{path}.{name}".replace(".lora_", ".")) != "language"]
+        model.get_input_embeddings().register_forward_hook(self._involve_vision)
+
+    def forward(self, batch: Batch) -> dict[str, Term]:
+        hidden, router_logits = self.hidden_states(batch)  # (T, width), the samples end to end
+        host, device = batch["host"], hidden.device
+        targets = (host["labels"] >= 0).nonzero()[:, 0]
+        states = hidden.index_select(0, send(targets - 1, device))
+        if (scale := getattr(self.text_config, "logit_scale", 1) / getattr(self.text_config, "logits_scaling", 1)) != 1:
+            states = states * scale
+        softcap = getattr(self.text_config, "final_logit_softcapping", None)
+        total, each = cross_entropy(states, send(host["labels"][targets], device), self.model.get_output_embeddings(), self.loss.chunk_tokens, softcap)
+        owners = torch.repeat_interleave(torch.tensor(host["lengths"]))[targets]
+        terms = {"text": Term(total, "targets", per_sample=each.new_zeros(len(host["lengths"])).index_add_(0, send(owners, device), each))}
+        if self._balance and router_logits:
+            balance = self._balance(router_logits, router_logits[0].shape[-1], self.text_config.num_experts_per_tok)
+            weight = self.text_config.router_aux_loss_coef if self.loss.router_weight is None else self.loss.router_weight
+            terms["router"] = Term(balance * len(hidden), "tokens", weight)
+        return terms | self.extra_terms(batch, hidden)
+
+    def extra_terms(self, batch: Batch, hidden: torch.Tensor) -> dict[str, Term]:
+        """For subclasses: more loss terms from the last hidden states, (T, width), and `batch["rows"]`."""
+        return {}
+
+    def hidden_states(self, batch: Batch) -> tuple[torch.Tensor, tuple[torch.Tensor, ...]]:
+        """The last layer's states and any router logits, for real tokens only."""
+        host, media = batch["host"], self._normalised(batch["media"])
+        options = {"output_router_logits": True} if self._balance else {}
+        if self.flat:
+            output = run_flat(self.model, batch, media, **options)
+            return output.last_hidden_state[0], getattr(output, "router_logits", None) or ()
+        inputs = padded_inputs(self.model, host["input_ids"].split(host["lengths"]), host, media, self.pad_id, "right")
+        output = self.model.base_model(**inputs, use_cache=False, **options)
+        real = inputs["attention_mask"].flatten().bool()
+        return output.last_hidden_state.flatten(0, 1)[real], tuple(logits[real] for logits in getattr(output, "router_logits", None) or ())
+
+    def generate(self, batch: Batch) -> list[str]:
+        """Greedy answers to each sample's last question."""
+        host = batch["host"]
+        prompts = [row[:length] for row, length in zip(host["input_ids"].split(host["lengths"]), host["prompt_length"], strict=True)]
+        with stock_attention(*{id(m.config): m.config for m in self.model.modules() if hasattr(m, "_no_split_modules")}.values()):
+            inputs = padded_inputs(self.model, prompts, host, self._normalised(batch["media"]), self.pad_id, "left")
+            output = self.model.generate(
+                **inputs, max_new_tokens=self.metrics.max_new_tokens, do_sample=False, num_beams=1, repetition_penalty=1.0,
+                eos_token_id=self.stop_id, pad_token_id=self.pad_id, use_cache=True,
+                synced_gpus=hasattr(self, "unshard"),  # under FSDP all ranks must take the same number of steps
+            )  # fmt: skip
+        answers = output[:, inputs["input_ids"].shape[1] :] if "input_ids" in inputs else output
+        ending = getattr(self.config.template, "turn_end", "").strip()
+        return [text.strip().removesuffix(ending).strip() for text in self.processor.tokenizer.batch_decode(answers, skip_special_tokens=True)]
+
+    def part_of(self, parameter: str) -> str:
+        """Parameters that a subclass adds beside the model count as the connector's."""
+        return self._stock_part(parameter) if parameter.startswith("model.") else "connector"
+
+    def blocks(self) -> list[nn.Module]:
+        # The vision tower stays in the root unit, which is gathered once a micro-batch whatever media a rank has.
+        return list(self.model.get_decoder().layers)
+
+    @staticmethod
+    def _stock_part(name: str) -> str:
+        if ".lora_" in name:
+            return "lora"
+        if re.search("merger|connector|projector|image_newline", name):
+            return "connector"
+        return "vision" if re.search("visual|vision", name) else "language"
+
+    def _involve_vision(self, _: nn.Module, __: Any, embeds: torch.Tensor) -> torch.Tensor:
+        """Give every vision weight a gradient, of zero, so that a rank with only text reduces what the others do."""
+        weights = [weight for module, name in self._seeing if (weight := getattr(module, name)).requires_grad]
+        if not weights or not torch.is_grad_enabled():
+            return embeds
+        return embeds + 0 * torch.stack([weight.flatten()[0].to(embeds.dtype) for weight in weights]).sum()
+
+    def _normalised(self, media: list[Inputs]) -> list[Inputs]:
+        def normalise(pixels: torch.Tensor) -> torch.Tensor:
+            pixels = pixels.to(torch.float32, memory_format=torch.contiguous_format).sub_(self.statistics[0]).div_(self.statistics[1])
+            if is_qwen(self.model):  # (patches, 3, depth, area); an image fills the temporal depth by repeating itself
+                return pixels.expand(-1, -1, self.model.config.vision_config.temporal_patch_size, -1).flatten(1)
+            return pixels
+
+        return [{name: normalise(t) if name.startswith("pixel_values") and t.dtype == torch.uint8 else t for name, t in each.items()} for each in media]
+
+    def evaluate(self, batch: Batch, generate: bool) -> tuple[dict[str, Term], Record]:
+        terms, record = self.forward(batch), {}
+        if generate:
+            host = batch["host"]
+            columns = batch["keys"], batch["sources"], host["question"], self.generate(batch), host["references"]
+            record["predictions"] = [dict(zip(("key", "source", "question", "prediction", "references"), row, strict=True)) for row in zip(*columns, strict=True)]
+            record["thumbnails"] = host["thumbnails"]
+        return terms, record
+
+    def summarize(self, records: list[Record]) -> dict[str, float]:
+        rows = shown(records, "predictions")
+        return caption_scores([row["prediction"] for row in rows], [row["references"] for row in rows]) if rows else {}
+
+    def draw(self, records: list[Record], path: Path) -> None:
+        lines = [[f"asked: {row['question']}", f"model: {row['prediction']}", f"truth: {row['references'][0]}"] for row in shown(records, "predictions")]
+        draw_sheet(list(zip(shown(records, "thumbnails"), lines, strict=True)), path)
+
+    def export(self, folder: Path) -> None:
+        generation = self.model.generation_config
+        stops = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
+        generation.eos_token_id = list(dict.fromkeys(token for token in (self.stop_id, *stops) if token is not None))
+        generation.pad_token_id, generation._from_model_config = self.pad_id, False
+        self.processor.save_pretrained(folder)
+        if self.config.lora and self.config.lora.export == "adapter":
+            generation.save_pretrained(folder)
+            save_adapter(self._peft[0], load_stock_model(self.config, self.processor), self.config.name or "", folder)
+            return
+        model = self._peft[0].merge_and_unload() if self._peft else self.model
+        dtype = torch.bfloat16 if self.config.export_dtype == "bf16" else torch.float32
+        for name in model.config.sub_configs:
+            if part := getattr(model.config, name, None):
+                part.dtype = dtype
+        model.to(dtype).save_pretrained(folder)
+
+    def load_export(self, path: str) -> None:
+        own = self.model.state_dict()
+        weights = load_vlm(path)[0].state_dict()
+        renamed = {name.replace(".base_layer.", "."): name for name in own}
+        fresh = {name: tensor for name, tensor in own.items() if ".lora_" in name}
+        load_exactly(self.model.float(), fresh | {renamed.get(name, name): tensor for name, tensor in weights.items()}, path)
+
+    def usage(self) -> str:
+        return (
+            "from transformers import AutoModelForImageTextToText, AutoProcessor\n\n"
+            "model = AutoModelForImageTextToText.from_pretrained(FOLDER)\nprocessor = AutoProcessor.from_pretrained(FOLDER)\n"
+            "# Give it the system message of `data.system` below, as training did."
+        )
