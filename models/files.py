@@ -1,6 +1,8 @@
 """Opens stored models, with errors that name the file and the cause."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -64,3 +66,16 @@ def enable_recomputation(model: Any) -> None:
     enable({"use_reentrant": False})
     # The hook that this adds is for the reentrant kind, and would send gradients through frozen towers.
     model.disable_input_require_grads()
+
+
+@contextmanager
+def quiet_loading() -> Iterator[None]:
+    """Hide transformers' table of unused weights, where leaving them out is the point."""
+    from transformers.utils import logging
+
+    level = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)

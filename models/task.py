@@ -77,3 +77,8 @@ class Task(nn.Module):
     def usage(self) -> str:
         """Python lines for the model card."""
         raise NotImplementedError
+
+
+def shown(records: list[Record], name: str) -> list[Any]:
+    """The per-sample entries under `name`, for the samples within the display limit."""
+    return [entry for record in records for entry in record.get(name, [])[: record["shown"]]]

@@ -1,0 +1,1 @@
+"""The VQ image tokenizer: its network, quantizers, losses and files."""

@@ -1,0 +1,51 @@
+"""Train a VQ image tokenizer: `accelerate launch train_tokenizer.py CONFIG [key=value ...]`."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from data import Stream, TokenizerData, TokenizerRecipe
+from models import TokenizerConfig, TokenizerLoss, TokenizerMetrics, TokenizerTask
+from training import RunConfig, RunError, command, fit, load_config, start_run
+
+
+@dataclass
+class Config(RunConfig):
+    task: ClassVar[str] = "tokenizer"
+    parts: ClassVar[tuple[str, ...]] = ("encoder", "quantizer", "decoder", "discriminator")
+
+    data: TokenizerData = field(default_factory=TokenizerData)
+    model: TokenizerConfig = field(default_factory=TokenizerConfig)
+    loss: TokenizerLoss = field(default_factory=TokenizerLoss)
+    metrics: TokenizerMetrics = field(default_factory=TokenizerMetrics)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        side, gan = self.data.image_size, self.loss.gan
+        if side % self.model.downsampling:
+            raise RunError(f"data.image_size ({side}) must be a multiple of the model's downsampling ({self.model.downsampling})")
+        if gan.weight and side < 3 * 2**gan.layers:
+            raise RunError(f"loss.gan.layers={gan.layers} needs a data.image_size of at least {3 * 2**gan.layers}")
+
+
+def build_recipe(config: Config) -> TokenizerRecipe:
+    return TokenizerRecipe(config.data, config.model.downsampling)
+
+
+def build_model(config: Config, recipe: TokenizerRecipe) -> TokenizerTask:
+    return TokenizerTask(config.model, config.loss, config.metrics)
+
+
+def main() -> None:
+    config = load_config(Config)
+    with start_run(config) as run:
+        with run.ranks.one_per_node_first():
+            recipe = build_recipe(config)
+            stream = Stream(config.data, recipe, **run.stream_options())
+            model = build_model(config, recipe)
+        fit(run, model, stream)
+        del model
+        run.finish(lambda: build_model(config, recipe))
+
+
+if __name__ == "__main__":
+    command(main)
