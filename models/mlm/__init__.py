@@ -1,0 +1,1 @@
+"""BERT that cross-attends to a picture: its network, losses and files."""

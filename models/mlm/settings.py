@@ -1,0 +1,27 @@
+"""The masked language model's settings."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from ..task import Positive, Weight
+
+
+@dataclass
+class MLMConfig:
+    text: str | None = "google-bert/bert-base-uncased"  # A pretrained BERT, by Hub name or folder. Null: from scratch.
+    text_config: dict[str, Any] = field(default_factory=dict)  # Changes to its `BertConfig`.
+    tokenizer: str | None = None  # Null: that of `text`, or else a vocabulary made from `data.train`.
+    vocab_size: Annotated[int, (16, None)] = 30522  # The most entries of such a vocabulary.
+    vision: str | None = "microsoft/resnet-50"  # A pretrained ResNet or ViT; `resnet` or `vit` from scratch; null for text only.
+    vision_config: dict[str, Any] = field(default_factory=dict)  # Changes to the backbone's config.
+    normalization: Literal["imagenet", "clip", "half"] | None = None  # Pixel mean and deviation. Null: the backbone's own.
+    cross_layers: Positive | None = None  # How many of the last layers read the picture. Null: all.
+    compile: bool = field(default=False, metadata={"editable": True})  # `torch.compile` on the text layers.
+    activation_checkpointing: bool = field(default=False, metadata={"editable": True})  # Recompute the transformer layers.
+
+
+@dataclass
+class MLMLoss:
+    contrastive_weight: Weight = 0.0  # Image-text contrastive loss, with negatives from all ranks.
+    word_in_image_weight: Weight = 0.0  # Tell each word of the text from its neighbours, by the picture alone.
+    word_neighbours: Positive = 63  # How many nearest vocabulary entries compete with each word.
