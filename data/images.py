@@ -2,6 +2,7 @@
 
 import io
 import struct
+import threading
 import warnings
 from typing import Any
 
@@ -17,7 +18,8 @@ from .settings import Limits
 
 # Left out are formats such as EPS, whose readers start other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000")
-_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, struct.error, ImageCms.PyCMSError)
+_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, struct.error, ImageCms.PyCMSError, Image.DecompressionBombError)
+_OPENING = threading.Lock()
 _TURNS = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}  # EXIF orientation to Image.Transpose
 
 
@@ -27,9 +29,8 @@ def decode_image(place: bytes | str, limits: Limits, shortest: int | None = None
     `info["size"]` is the upright size before any of that.
     """
     data = read_media(place, limits)
-    pillow_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
     try:
-        image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        image = _open(data)
         size = image.size
         if size[0] * size[1] > limits.image_megapixels * 1e6:
             raise BadSample("too_large", f"{name_of(place)} is {size[0]} x {size[1]}, over data.limits.image_megapixels")
@@ -41,12 +42,18 @@ def decode_image(place: bytes | str, limits: Limits, shortest: int | None = None
     except _DAMAGE as error:
         cause = "not a known image format" if isinstance(error, Image.UnidentifiedImageError) else error
         raise BadSample("bad_image", f"cannot decode {name_of(place)} ({cause})") from None
-    finally:
-        Image.MAX_IMAGE_PIXELS = pillow_limit
     if turn is not None:
         image = image.transpose(Image.Transpose(turn))
     image.info = {"size": size[::-1] if turn in (2, 4, 5, 6) else size}
     return image
+
+
+def is_still_picture(data: bytes) -> bool:
+    try:
+        image = _open(data)
+        return image.format != "GIF" or not getattr(image, "is_animated", False)
+    except _DAMAGE:
+        return False
 
 
 def sample_image(sample: Sample, limits: Limits, shortest: int | None = None) -> Image.Image:
@@ -74,6 +81,16 @@ def resize(pixels: torch.Tensor, height: int, width: int, mode: str = "bicubic")
 def stack(images: list[torch.Tensor]) -> torch.Tensor:
     """(B, 3, H, W), still channels-last, so that each picture is one plain copy."""
     return torch.stack([image.permute(1, 2, 0) for image in images]).permute(0, 3, 1, 2)
+
+
+def _open(data: bytes) -> Image.Image:
+    """Reads the header. Our size limit takes the place of Pillow's, which is one for the whole process."""
+    with _OPENING:
+        pillow_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+        try:
+            return Image.open(io.BytesIO(data), formats=_FORMATS)
+        finally:
+            Image.MAX_IMAGE_PIXELS = pillow_limit
 
 
 def _orientation(image: Image.Image) -> Any:

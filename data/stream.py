@@ -31,7 +31,7 @@ _SHOWN_SKIPS = 10  # of each reason; the run's skipped.log has all of them
 class Stream:
     def __init__(
         self, config: DataConfig, recipe: Recipe, *, seed: int, batch_size: int,
-        rank: int = 0, world_size: int = 1, state: dict[str, Any] | None = None,
+        rank: int = 0, world_size: int = 1, state: dict[str, Any] | None = None, probe: bool = True,
     ) -> None:  # fmt: skip
         """Opens the sources and tries the recipe on each. `state` is a checkpoint's, from any number of ranks."""
         self.config, self.recipe, self.seed, self.batch_size = config, recipe, seed, batch_size
@@ -58,12 +58,18 @@ class Stream:
                     f"the files of source {source.name} changed since the checkpoint ({was['files']} files and {was['size']} "
                     f"samples then, {len(source.shards)} and {source.size} now): restore them, or start anew with resume=false"
                 )
-        self._sample_bytes = {source: self._probe(source) for source in self.train + self.val}
+        self._sample_bytes: dict[Source, int] = {}
+        if probe:
+            self.probe()
         self._reported: Counter[str] = Counter()
         self._recent_skips: deque[Skip] = deque(maxlen=1000)
         # A worker must own whole lanes, or the DataLoader's rotation would reorder the stream.
         owned = self.lanes // world_size
         self.workers = max(count for count in range(min(config.num_workers, owned) + 1) if not count or owned % count == 0)
+
+    def probe(self) -> None:
+        """Fail now, before any model loads, if a source gives nothing."""
+        self._sample_bytes = {source: self._first_sample_bytes(source) for source in self.train + self.val}
 
     def batches(self, pin_memory: bool = False) -> Generator[Batch, None, None]:
         """This rank's micro-batches, from the next unconsumed one on."""
@@ -88,7 +94,7 @@ class Stream:
         produce = partial(self._produce_pass, sources, batch_size, max_samples, held_out)
         with closing(in_workers(produce, self.workers, self.config.prefetch)) as batches:
             for batch in batches:
-                self._report(batch.pop("skips"))
+                self._report(batch["skips"])
                 yield batch
 
     def state(self) -> dict[str, Any]:
@@ -129,7 +135,7 @@ class Stream:
             line = f"  train {_summary(source)}" + ("" if passes is None else f", {passes:.2f} passes")
             if not source.seekable or self.config.group_by_length:
                 held = min(self.config.shuffle_block * self.lanes, source.size or math.inf) / self.world_size
-                line += f", shuffle blocks of about {held * self._sample_bytes[source] / 1e6:.0f} MB a process"
+                line += f", shuffle blocks of about {held * self._sample_bytes.get(source, 0) / 1e6:.0f} MB a process"
             lines.append(line)
             if source.size is None and self.rank == 0:
                 log.warning("source %s has no sample counts, so lanes take whole files and samples of smaller files repeat sooner", source.name)
@@ -148,8 +154,7 @@ class Stream:
         share, shares = worker * self.world_size + self.rank, workers * self.world_size
         return one_pass(sources, self.recipe, batch_size, max_samples, share, shares, held_out)
 
-    def _probe(self, source: Source) -> int:
-        """Fail now, before any model loads, if a source gives nothing. Returns a sample's rough size in bytes."""
+    def _first_sample_bytes(self, source: Source) -> int:
         size, skips = source.size or 0, []
         for sample in (source.get(permute(index, size, 0)) for index in range(size)) if source.seekable else source:
             if source.held_out(sample):

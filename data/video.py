@@ -75,6 +75,9 @@ class _Nameless(io.RawIOBase):
     def tell(self) -> int:
         return self.file.tell()
 
+    def readable(self) -> bool:
+        return True
+
     def seekable(self) -> bool:
         return True
 

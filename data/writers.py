@@ -9,9 +9,17 @@ from typing import Any, Self
 
 import pyarrow as pa
 
+from .files import has_suffix
+from .sources.folder import MEDIA_SUFFIXES
 from .sources.shards import COUNTS_FILE, COUNTS_FORMAT
 
 ARROW_FORMAT = 1
+
+
+def shard_key(name: str) -> str:
+    """A file name or identifier as a WebDataset key, which ends at its first dot."""
+    stem = name.rpartition(".")[0] if has_suffix(name, MEDIA_SUFFIXES) else name
+    return stem.replace(".", "_").lstrip("/") or "_"
 
 
 class Writer:
@@ -52,7 +60,6 @@ class ShardWriter(Writer):
         self.counts: dict[str, int] = {}
 
     def write(self, key: str, members: dict[str, bytes]) -> None:
-        """`key` must hold no dot, because readers end a key at the first one."""
         if self._file is None:
             self.folder.mkdir(parents=True, exist_ok=True)
             self._final = self.folder / f"{len(self.counts):05d}.tar"

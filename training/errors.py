@@ -23,6 +23,8 @@ def command(main: Callable[[], None]) -> None:
     log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)
     log.propagate = False
     tqdm.set_lock(threading.RLock())  # its default lock is shared with forked workers, which may be killed
+    if not sys.stderr.isatty():  # the libraries' loading bars would litter a log file
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         main()
     except Exception as error:

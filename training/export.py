@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from .checkpoints import Checkpoint, find_checkpoint
+from .checkpoints import Checkpoint
 from .errors import RunError
 from .files import read_metrics
 from .protocols import Model
@@ -17,11 +17,8 @@ FORMAT = 1
 log = logging.getLogger("triptych")
 
 
-def export(model: Model, source: str | Path, folder: str | Path | None = None) -> Path:
-    """Load a run's or checkpoint's weights into a fresh, unsharded `model` and write `folder` (default: `export/`)."""
-    checkpoint = find_checkpoint(source)
-    if checkpoint is None:
-        raise RunError(f"{source} is neither a checkpoint nor a run folder that has one")
+def export(model: Model, checkpoint: Checkpoint, folder: str | Path | None = None) -> Path:
+    """Load a checkpoint's weights into a fresh, unsharded `model` and write `folder` (default: `export/`)."""
     run = checkpoint.path.resolve().parent.parent
     folder = Path(folder or run / "export").expanduser().resolve()
     if folder.exists() and not (folder / "triptych.json").exists() and (folder.is_file() or any(folder.iterdir())):

@@ -58,9 +58,8 @@ def agree_with_launcher(train: TrainConfig, world_size: int) -> Layout:
             f"the launcher asks for gradient_accumulation_steps {accumulation}, but train.global_batch_size "
             f"gives {micro_batches // world_size}: remove it from the launcher"
         )
-    asked_precision = _env("ACCELERATE_MIXED_PRECISION")
     parallel = _agree("train.parallel", train.parallel, "fsdp" if fsdp else None) or "ddp"
-    precision = _agree("train.precision", train.precision, None if asked_precision in ("", "no") else asked_precision)
+    precision = _agree("train.precision", train.precision, launcher_precision())
     if train.shard_size and (parallel != "fsdp" or world_size % train.shard_size):
         raise RunError(f"train.shard_size needs train.parallel=fsdp and must divide the {world_size} processes")
     return Layout(parallel, precision or "fp32", train.shard_size, _env("FSDP_RESHARD_AFTER_FORWARD") != "false")
@@ -81,6 +80,12 @@ def refuse_lost_processes(world_size: int) -> None:
             "the launcher asks for num_processes above 1 but started one process: "
             "use --multi_gpu, or configs/accelerate/cpu_2.yaml on a CPU"
         )
+
+
+def launcher_precision() -> str | None:
+    """None where the launcher has no wish: its `no` is also its default."""
+    asked = _env("ACCELERATE_MIXED_PRECISION")
+    return asked if asked in ("bf16", "fp16") else None
 
 
 def under_launcher() -> bool:

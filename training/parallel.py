@@ -36,7 +36,7 @@ class Parallel:
             return
         self._cast(model)
         model.to(ranks.device)
-        if ranks.size > 1:
+        if ranks.size > 1 and any(parameter.requires_grad for parameter in model.parameters()):
             # Looking for unused parameters lets ranks see different modalities. It also keeps the
             # gradient buckets fixed, so that a resumed run adds floats in the same order.
             self.forward = nn.parallel.DistributedDataParallel(

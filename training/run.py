@@ -1,6 +1,7 @@
 """A run folder: who holds it, whether this launch may continue it, and what each launch records."""
 
 import fcntl
+import gc
 import json
 import logging
 import platform
@@ -15,7 +16,7 @@ from typing import IO, Any
 import torch
 import yaml
 
-from .checkpoints import Checkpoint, Checkpoints
+from .checkpoints import Checkpoint, Checkpoints, find_checkpoint
 from .config import build_config, changes, config_values
 from .errors import RunError
 from .export import export
@@ -65,8 +66,9 @@ class Run:
     def finish(self, build_model: Callable[[], Model]) -> None:
         """Let the other ranks go, and write `export/` from the last checkpoint through a fresh model on the CPU."""
         self.ranks.close()
-        if self.ranks.is_main:
-            export(build_model(), self.folder)
+        if self.ranks.is_main and (checkpoint := find_checkpoint(self.folder)):
+            gc.collect()  # the trained model is held in reference cycles
+            export(build_model(), checkpoint)
 
     def record_launch(self) -> None:
         """Write `config.yaml` and a line of `launches.jsonl`, once this launch is known to be sound."""

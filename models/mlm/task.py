@@ -134,8 +134,12 @@ class MLMTask(Task):
         if tokenizer.get_vocab() != self.tokenizer.get_vocab():
             raise ModelError(f"{path} has another vocabulary: point model.tokenizer at the export's")
         load_exactly(self.model if model.vision else self.model.bert, (model if model.vision else model.bert).state_dict(), path)
-        if (Path(path) / "heads.safetensors").exists():  # a loss that is new here starts a head of its own
-            self.heads.load_state_dict(read_safetensors(Path(path) / "heads.safetensors"), strict=False)
+        self.load_heads(Path(path))
+
+    def load_heads(self, export: Path) -> None:
+        """A loss that the export was not trained with keeps its new head."""
+        if (export / "heads.safetensors").exists():
+            self.heads.load_state_dict(read_safetensors(export / "heads.safetensors"), strict=False)
 
     def usage(self) -> str:
         if self.model.vision:

@@ -1,0 +1,1 @@
+"""Triptych: reference training for VLMs, image tokenizers and image-conditioned BERT."""
