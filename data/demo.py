@@ -20,7 +20,7 @@ COLOURS = {
 }  # fmt: skip
 SHAPES = ("circle", "square", "triangle")
 PLACES = {"top left": (16, 16), "top right": (48, 16), "bottom left": (16, 48), "bottom right": (48, 48)}
-DIRECTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
+DIRECTIONS = ("left", "right", "up", "down")
 WORDS = (
     "apple bank bell bird boat book bread cake chair city cloud coin door dream drum exit farm fire fish flag "
     "fox frog game gate glass gold hand hill horse hotel ice jazz key king lamp leaf lion map milk moon "
@@ -89,21 +89,23 @@ def _write_words(path: Path, count: int, rng: random.Random) -> None:
 
 
 def _write_motion(path: Path, count: int, rng: random.Random) -> None:
-    """A shape that wraps around the edges for one whole lap, so no frame, nor the set of them, shows its direction."""
+    """A shape crosses the picture while it hops at random on the other axis.
+
+    It visits every row and every column once, so only the order of the frames shows its direction.
+    """
     import av
 
-    side, frames, rows = 32, 8, []
+    side, steady, rows = 32, [5.5 + 3 * frame for frame in range(8)], []
     for index in range(count):
-        direction, shape, colour = rng.choice(list(DIRECTIONS)), rng.choice(SHAPES), rng.choice(list(COLOURS.values()))
-        still = Image.new("RGB", (side, side), _colour(rng, 0, 50))
-        _draw_shape(still, shape, colour, side / 2, side / 2, rng.uniform(4, 6))
-        start = np.array([rng.randrange(side), rng.randrange(side)])
+        direction, shape, colour = rng.choice(DIRECTIONS), rng.choice(SHAPES), rng.choice(list(COLOURS.values()))
+        background, radius = _colour(rng, 0, 50), rng.uniform(4, 5.5)
+        along, across = steady[:: -1 if direction in ("left", "up") else 1], rng.sample(steady, len(steady))
         with av.open(str(path.parent / f"{index:05d}.mp4"), "w") as container:
             stream = container.add_stream("mpeg4", rate=4, width=side, height=side, bit_rate=200_000)
-            for frame in range(frames):
-                shift = start + np.array(DIRECTIONS[direction]) * frame * side // frames
-                pixels = np.roll(np.asarray(still), tuple(shift), axis=(1, 0))
-                container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
+            for x, y in zip(along, across, strict=True) if direction in ("left", "right") else zip(across, along, strict=True):
+                frame = Image.new("RGB", (side, side), background)
+                _draw_shape(frame, shape, colour, x, y, radius)
+                container.mux(stream.encode(av.VideoFrame.from_image(frame)))
             container.mux(stream.encode())
         turns = [{"from": "human", "value": "<video>\nWhich way does the shape move?"}, {"from": "gpt", "value": direction}]
         rows.append(json.dumps({"video": f"{index:05d}.mp4", "conversations": turns}) + "\n")

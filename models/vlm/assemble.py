@@ -66,7 +66,8 @@ def assemble_model(config: VLMConfig, processor: Any) -> Any:
 def _vision_config(config: VLMConfig) -> Any:
     from transformers import AutoConfig
 
-    found = from_pretrained(AutoConfig, config.vision_encoder or "", "model.vision_encoder")
+    with quiet_loading():
+        found = from_pretrained(AutoConfig, config.vision_encoder or "", "model.vision_encoder")
     vision = getattr(found, "vision_config", found)
     if vision.model_type not in ("siglip_vision_model", "clip_vision_model"):
         raise ModelError(f"model.vision_encoder must be a fixed-resolution SigLIP or CLIP, not {vision.model_type}")

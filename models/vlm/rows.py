@@ -58,9 +58,10 @@ def padded_inputs(model: Any, rows: list[torch.Tensor], host: Inputs, media: lis
     inputs |= {name: _token_kinds(model.config, ids) for name in ("mm_token_type_ids", "token_type_ids") if name in accepted}
     inputs |= {name: value for name, value in host["media"].items() if name in accepted}
     inputs = {name: send(value, model.get_input_embeddings().weight.device) for name, value in inputs.items()}
-    if len({each["pixel_values_videos"].shape for each in media if "pixel_values_videos" in each}) > 1:
-        # Clips of different lengths cannot be stacked, so they are embedded here.
-        embeds = _with_features(model, ids.flatten(), model.get_input_embeddings()(inputs.pop("input_ids")).flatten(0, 1), media)
+    if host.get("features") or len({each["pixel_values_videos"].shape for each in media if "pixel_values_videos" in each}) > 1:
+        # The features are at hand already, or clips of different lengths cannot be stacked.
+        embeds = model.get_input_embeddings()(inputs.pop("input_ids")).flatten(0, 1)
+        embeds = _with_features(model, ids.flatten(), embeds, host.get("features") or _features(model, media))
         return inputs | {"inputs_embeds": embeds.unflatten(0, ids.shape)}
     return inputs | _merged(media)
 
@@ -90,20 +91,28 @@ def _merged(media: list[Inputs]) -> Inputs:
     return merged
 
 
-def _with_features(model: Any, ids: torch.Tensor, embeds: torch.Tensor, media: list[Inputs]) -> torch.Tensor:
+def _features(model: Any, media: list[Inputs]) -> dict[int, torch.Tensor]:
+    """The connector's output for each kind of token, (tokens, width)."""
     images = _merged([each for each in media if "pixel_values" in each])
-    calls = [(1, [model.base_model.get_image_features(**images)] if images else [])]
-    calls += [(2, [model.base_model.get_video_features(**each) for each in media if "pixel_values_videos" in each])]
-    for kind, outputs in calls:
-        if outputs:
-            features = torch.cat([part.flatten(0, -2) for output in outputs for part in output.pooler_output])
-            embeds = embeds.index_copy(0, send(_places(model.config, ids, kind), embeds.device), features.to(embeds.dtype))
+    outputs = {
+        1: [model.base_model.get_image_features(**images)] if images else [],
+        2: [model.base_model.get_video_features(**each) for each in media if "pixel_values_videos" in each],
+    }
+    return {kind: torch.cat([part.flatten(0, -2) for output in found for part in output.pooler_output]) for kind, found in outputs.items() if found}
+
+
+def _with_features(model: Any, ids: torch.Tensor, embeds: torch.Tensor, features: dict[int, torch.Tensor]) -> torch.Tensor:
+    for kind, values in features.items():
+        embeds = embeds.index_copy(0, send(_places(model.config, ids, kind), embeds.device), values.to(embeds.dtype))
     return embeds
 
 
 def _plain_inputs(model: Any, host: Inputs, embeds: torch.Tensor, media: list[Inputs]) -> Inputs:
+    features = _features(model, media)
+    if "features" in host:
+        host["features"] = features
     positions = torch.cat([torch.arange(length) for length in host["lengths"]])
-    return {"inputs_embeds": _with_features(model, host["input_ids"], embeds, media), "position_ids": positions[None]}
+    return {"inputs_embeds": _with_features(model, host["input_ids"], embeds, features), "position_ids": positions[None]}
 
 
 def _qwen_inputs(model: Any, host: Inputs, embeds: torch.Tensor, media: list[Inputs]) -> Inputs:

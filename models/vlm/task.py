@@ -137,6 +137,7 @@ class VLMTask(Task):
         return [{name: normalise(t) if name.startswith("pixel_values") and t.dtype == torch.uint8 else t for name, t in each.items()} for each in media]
 
     def evaluate(self, batch: Batch, generate: bool) -> tuple[dict[str, Term], Record]:
+        batch = batch | {"host": batch["host"] | {"features": None}}  # a place for vision features, so that generation reuses them
         terms, record = self.forward(batch), {}
         if generate:
             host = batch["host"]

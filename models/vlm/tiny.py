@@ -76,4 +76,7 @@ def tiny_model(family: str, processor: Any, text: dict[str, Any] | None = None, 
         text |= {"hc_lowrank": 16, "indexer_n_heads": 2, "indexer_head_dim": 32}
     ids = {f"{name}_token_id": tokenizer.convert_tokens_to_ids(token) for name, token in zip(("vision_start", "vision_end", "image", "video"), _CONTROLS[3:], strict=True)}
     config = hf.AutoConfig.for_model(family, text_config=text, vision_config=vision, tie_word_embeddings=True, **ids)
-    return hf.AutoModelForImageTextToText.from_config(config)
+    model = hf.AutoModelForImageTextToText.from_config(config)
+    if hasattr(model.model.visual, "pos_embed"):  # at the stock scale, pixels drown out positions for a short run
+        model.model.visual.pos_embed.weight.data.normal_(std=0.3)
+    return model

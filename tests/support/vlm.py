@@ -1,0 +1,62 @@
+"""A VLM's recipe and model from a few overrides, and what the stock processor makes of the same conversation."""
+
+import random
+
+import torch
+from PIL import Image
+from transformers.video_utils import VideoMetadata
+
+import train_vlm
+from data.recipe import make_batch
+from data.sample import Sample
+from data.vlm.settings import VLMSource
+from training.config import build_config
+
+
+def recipe_for(model, *overrides):
+    config = build_config(train_vlm.Config, {"model": model if isinstance(model, dict) else {"name": model}}, overrides)
+    return train_vlm.build_recipe(config), config
+
+
+def example_of(recipe, row, folder, train=False, seed=0, **source):
+    sample = Sample("key", row, "the test", str(folder), config=VLMSource("", **source))
+    return recipe.examples(sample, random.Random(seed), train)[0] | {"key": "key", "source": "test"}
+
+
+def batch_of(recipe, rows, folder):
+    return make_batch(recipe, [example_of(recipe, row, folder) for row in rows])
+
+
+def target_of(recipe, example):
+    return recipe.processor.tokenizer.decode([label for label in example["labels"] if label >= 0])
+
+
+def text_of(recipe, example):
+    return recipe.processor.tokenizer.decode(example["input_ids"])
+
+
+def chat(*turns):
+    """Alternating user and assistant turns as typed parts. A part that ends in .jpg or .mp4 is a medium."""
+
+    def part(value):
+        kind = {"jpg": "image", "mp4": "video"}.get(value[-3:], "text")
+        return {"type": kind, kind: value}
+
+    roles = ("user", "assistant")
+    messages = [{"role": roles[i % 2], "content": [part(v) for v in ([turn] if isinstance(turn, str) else turn)]} for i, turn in enumerate(turns)]
+    return {"messages": [{"role": "system", "content": [part("Be brief.")]}, *messages]}
+
+
+def stock_inputs(recipe, rows, folder):
+    """Padded rows from the stock processor. It reads the pictures itself, and gets our frames with their times."""
+    processor, images, clips = recipe.processor, [], []
+    for row in rows:
+        images.append([Image.open(folder / p["image"]) for message in row["messages"] for p in message["content"] if "image" in p])
+        clips += [item for item in example_of(recipe, row, folder)["shown"] if item["kind"] == "video"]
+    options = {"images": images} if any(images) else {}
+    if clips:
+        metadata = [VideoMetadata(40, fps=10, duration=4.0, frames_indices=[round(time * 10) for time in clip["times"]]) for clip in clips]
+        options |= {"videos": [clip["frames"] for clip in clips], "video_metadata": metadata, "do_sample_frames": False}
+    texts = [processor.apply_chat_template(row["messages"]) for row in rows]
+    inputs = processor(text=texts, padding=True, padding_side="right", return_tensors="pt", **options)
+    return {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor)}

@@ -1,0 +1,59 @@
+import io
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+from data import BadSample
+from data.images import decode_image, resize, to_tensor
+from data.settings import Limits
+from tests.support import files
+
+
+def saved(image, kind="PNG", **options):
+    image.save(buffer := io.BytesIO(), kind, **options)
+    return buffer.getvalue()
+
+
+def pixels(data):
+    return np.asarray(decode_image(data, Limits())).astype(int)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_orientation_is_applied(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    data = saved(Image.open(io.BytesIO(files.jpeg(0))), "JPEG", exif=exif)
+    upright = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+    assert np.array_equal(pixels(data), upright) and decode_image(data, Limits(), shortest=4).info["size"] == upright.size
+
+
+def test_transparency_goes_on_white_and_16_bits_keep_their_tone():
+    assert pixels(saved(Image.new("RGBA", (2, 2), (255, 0, 0, 128))))[0, 0].tolist() == [255, 127, 127]
+    assert pixels(saved(Image.new("LA", (2, 2), (0, 0))))[0, 0].tolist() == [255, 255, 255]
+    assert pixels(saved(Image.new("P", (2, 2), 0), "GIF", transparency=0))[0, 0].tolist() == [255, 255, 255]
+    assert pixels(saved(Image.fromarray(np.full((2, 2), 257 * 100, np.uint16))))[0, 0].tolist() == [100, 100, 100]
+
+
+def test_an_oversized_picture_and_a_program_are_refused():
+    with pytest.raises(BadSample, match="image_megapixels"):
+        decode_image(saved(Image.new("1", (13000, 13000))), Limits())
+    with pytest.raises(BadSample, match="not a known image format"):
+        decode_image(saved(Image.new("RGB", (4, 4)), "EPS"), Limits())
+
+
+def test_resizing_agrees_with_pillow():
+    image = decode_image(files.jpeg(3, (200, 150)), Limits())
+    assert (resize(to_tensor(image), 48, 64).int() - to_tensor(image.resize((64, 48), Image.Resampling.BICUBIC))).abs().max() <= 1
+
+
+def test_real_files_look_as_in_a_viewer(real_data):
+    folder = real_data / "image-formats"
+    got = {path.name: pixels(str(path)) for path in folder.iterdir()}
+    assert np.abs(got["Landscape_6.jpg"] - got["Landscape_1.jpg"]).mean() < 3  # the same scene, with another digit on it
+    assert np.abs(got["pil_sample_cmyk.jpg"] - got["pil_sample_rgb.jpg"]).mean() < 3
+    assert np.abs(got["basn0g16.png"][..., 0] - np.asarray(Image.open(folder / "basn0g16.png")) / 257).max() <= 0.5
+    for name in got.keys() - {"Landscape_6.jpg", "pil_sample_cmyk.jpg", "basn0g16.png"}:
+        rgba = np.asarray(Image.open(folder / name).convert("RGBA")).astype(float)
+        alpha = rgba[..., 3:] / 255
+        assert np.abs(got[name] - (rgba[..., :3] * alpha + 255 * (1 - alpha))).max() <= 1, name
