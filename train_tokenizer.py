@@ -22,7 +22,9 @@ class Config(RunConfig):
         super().__post_init__()
         side, gan = self.data.image_size, self.loss.gan
         if side % self.model.downsampling:
-            raise RunError(f"data.image_size ({side}) must be a multiple of the model's downsampling ({self.model.downsampling})")
+            raise RunError(
+                f"data.image_size ({side}) must be a multiple of the model's downsampling ({self.model.downsampling})"
+            )
         if gan.weight and side < 3 * 2**gan.layers:
             raise RunError(f"loss.gan.layers={gan.layers} needs a data.image_size of at least {3 * 2**gan.layers}")
 

@@ -26,20 +26,20 @@ def build_recipe(config: Config) -> VLMRecipe:
     return VLMRecipe(config.data, load_processor(config.model))
 
 
-def build_model(config: Config, recipe: VLMRecipe) -> VLMTask:
-    return VLMTask(config.model, config.loss, config.metrics, recipe.processor, recipe.chat.stop_id)
+def build_model(config: Config, recipe: VLMRecipe, task: type[VLMTask] = VLMTask) -> VLMTask:
+    return task(config.model, config.loss, config.metrics, recipe.processor, recipe.chat.stop_id)
 
 
-def main() -> None:
+def main(task: type[VLMTask] = VLMTask) -> None:
     config = load_config(Config)
     with start_run(config) as run:
         with run.ranks.one_per_node_first():
             recipe = build_recipe(config)
             stream = Stream(config.data, recipe, **run.stream_options())  # tries every source before any weights load
-            model = build_model(config, recipe)
+            model = build_model(config, recipe, task)
         fit(run, model, stream)
         del model
-        run.finish(lambda: build_model(config, recipe))
+        run.finish(lambda: build_model(config, recipe, task))
 
 
 if __name__ == "__main__":

@@ -9,5 +9,15 @@ from .vlm.recipe import VLMRecipe
 from .vlm.settings import VLMData
 
 __all__ = [
-    "BadSample", "DataError", "MLMData", "MLMRecipe", "Stream", "TokenizerData", "TokenizerRecipe", "VLMData", "VLMRecipe", "make_loader", "text_corpus",
+    "BadSample",
+    "DataError",
+    "MLMData",
+    "MLMRecipe",
+    "Stream",
+    "TokenizerData",
+    "TokenizerRecipe",
+    "VLMData",
+    "VLMRecipe",
+    "make_loader",
+    "text_corpus",
 ]

@@ -40,7 +40,9 @@ class Cache:
                         (Path(scratch) / "entry").rename(path)
         return path
 
-    def index(self, kind: str, path: str, width: int, rows: Callable[[], Iterable[tuple[int, ...]]], *more: object) -> "Index":
+    def index(
+        self, kind: str, path: str, width: int, rows: Callable[[], Iterable[tuple[int, ...]]], *more: object
+    ) -> "Index":
         """An index of a local file, built again when the file changes."""
 
         def build(target: Path) -> None:

@@ -21,11 +21,68 @@ COLOURS = {
 SHAPES = ("circle", "square", "triangle")
 PLACES = {"top left": (16, 16), "top right": (48, 16), "bottom left": (16, 48), "bottom right": (48, 48)}
 DIRECTIONS = ("left", "right", "up", "down")
-WORDS = (
-    "apple bank bell bird boat book bread cake chair city cloud coin door dream drum exit farm fire fish flag "
-    "fox frog game gate glass gold hand hill horse hotel ice jazz key king lamp leaf lion map milk moon "
-    "night ocean open park piano queen rain river road salt ship shop snow star sun taxi tree wind wolf zoo"
-).split()  # noqa: SIM905
+WORDS = [
+    "apple",
+    "bank",
+    "bell",
+    "bird",
+    "boat",
+    "book",
+    "bread",
+    "cake",
+    "chair",
+    "city",
+    "cloud",
+    "coin",
+    "door",
+    "dream",
+    "drum",
+    "exit",
+    "farm",
+    "fire",
+    "fish",
+    "flag",
+    "fox",
+    "frog",
+    "game",
+    "gate",
+    "glass",
+    "gold",
+    "hand",
+    "hill",
+    "horse",
+    "hotel",
+    "ice",
+    "jazz",
+    "key",
+    "king",
+    "lamp",
+    "leaf",
+    "lion",
+    "map",
+    "milk",
+    "moon",
+    "night",
+    "ocean",
+    "open",
+    "park",
+    "piano",
+    "queen",
+    "rain",
+    "river",
+    "road",
+    "salt",
+    "ship",
+    "shop",
+    "snow",
+    "star",
+    "sun",
+    "taxi",
+    "tree",
+    "wind",
+    "wolf",
+    "zoo",
+]
 _SIDE, _VERSION = 64, 1
 
 
@@ -79,7 +136,14 @@ def _write_words(path: Path, count: int, rng: random.Random) -> None:
             back, front = ((0, 110), (170, 255)) if dark else ((145, 255), (0, 85))
             patches = np.array([[_colour(rng, *back) for _ in range(3)] for _ in range(3)], dtype=np.uint8)
             image = Image.fromarray(patches).resize((_SIDE, _SIDE), Image.Resampling.BICUBIC)
-            _draw_shape(image, rng.choice(SHAPES), _colour(rng, *back), rng.uniform(0, 64), rng.uniform(0, 64), rng.uniform(8, 20))
+            _draw_shape(
+                image,
+                rng.choice(SHAPES),
+                _colour(rng, *back),
+                rng.uniform(0, 64),
+                rng.uniform(0, 64),
+                rng.uniform(8, 20),
+            )
             words = rng.sample(WORDS, 3)
             for line, word in enumerate(words):
                 font = rng.choice(fonts)
@@ -102,12 +166,17 @@ def _write_motion(path: Path, count: int, rng: random.Random) -> None:
         along, across = steady[:: -1 if direction in ("left", "up") else 1], rng.sample(steady, len(steady))
         with av.open(str(path.parent / f"{index:05d}.mp4"), "w") as container:
             stream = container.add_stream("mpeg4", rate=4, width=side, height=side, bit_rate=200_000)
-            for x, y in zip(along, across, strict=True) if direction in ("left", "right") else zip(across, along, strict=True):
+            for x, y in (
+                zip(along, across, strict=True) if direction in ("left", "right") else zip(across, along, strict=True)
+            ):
                 frame = Image.new("RGB", (side, side), background)
                 _draw_shape(frame, shape, colour, x, y, radius)
                 container.mux(stream.encode(av.VideoFrame.from_image(frame)))
             container.mux(stream.encode())
-        turns = [{"from": "human", "value": "<video>\nWhich way does the shape move?"}, {"from": "gpt", "value": direction}]
+        turns = [
+            {"from": "human", "value": "<video>\nWhich way does the shape move?"},
+            {"from": "gpt", "value": direction},
+        ]
         rows.append(json.dumps({"video": f"{index:05d}.mp4", "conversations": turns}) + "\n")
     path.write_text("".join(rows))
 

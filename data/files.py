@@ -72,7 +72,9 @@ def list_files(folder: str, tries: int) -> list[str]:
     for parent, folders, names in os.walk(folder, followlinks=True):
         here = os.path.realpath(parent) + os.sep
         # A link to a folder further up would never end.
-        folders[:] = [n for n in folders if not is_hidden(n) and not here.startswith(os.path.realpath(f"{parent}/{n}") + os.sep)]
+        folders[:] = [
+            n for n in folders if not is_hidden(n) and not here.startswith(os.path.realpath(f"{parent}/{n}") + os.sep)
+        ]
         prefix = "" if parent == folder else os.path.relpath(parent, folder) + "/"
         found += [prefix + name for name in names if not name.startswith(".")]
     return sorted(found)
@@ -95,13 +97,17 @@ def expand(patterns: Sequence[str], suffixes: tuple[str, ...], tries: int) -> li
 
 
 def _matches(path: str, suffixes: tuple[str, ...], tries: int) -> list[str]:
-    wild = re.search(r"[*?\[]", path.partition("?")[0].split("/", 3)[-1] if is_http(path) else path) and not os.path.exists(path)
+    wild = re.search(
+        r"[*?\[]", path.partition("?")[0].split("/", 3)[-1] if is_http(path) else path
+    ) and not os.path.exists(path)
     if wild and is_url(path):
         system, pattern = _file_system(path)
         found = [system.unstrip_protocol(match) for match in with_retries(lambda: system.glob(pattern), path, tries)]
     elif wild:
         found = glob.glob(path, recursive=True)
-    elif os.path.isdir(path) or (is_url(path) and not has_suffix(path, suffixes) and (not is_http(path) or path.endswith("/"))):
+    elif os.path.isdir(path) or (
+        is_url(path) and not has_suffix(path, suffixes) and (not is_http(path) or path.endswith("/"))
+    ):
         found = [posixpath.join(path, name) for name in list_files(path, tries)]
     elif is_url(path) or os.path.exists(path):
         return [path]

@@ -33,7 +33,9 @@ def decode_image(place: bytes | str, limits: Limits, shortest: int | None = None
         image = _open(data)
         size = image.size
         if size[0] * size[1] > limits.image_megapixels * 1e6:
-            raise BadSample("too_large", f"{name_of(place)} is {size[0]} x {size[1]}, over data.limits.image_megapixels")
+            raise BadSample(
+                "too_large", f"{name_of(place)} is {size[0]} x {size[1]}, over data.limits.image_megapixels"
+            )
         if shortest:
             image.draft(None, (2 * shortest, 2 * shortest))
         image.load()
@@ -48,12 +50,12 @@ def decode_image(place: bytes | str, limits: Limits, shortest: int | None = None
     return image
 
 
-def is_still_picture(data: bytes) -> bool:
-    try:
-        image = _open(data)
-        return image.format != "GIF" or not getattr(image, "is_animated", False)
-    except _DAMAGE:
-        return False
+def looks_like_picture(start: bytes) -> bool:
+    """By a file's first 16 bytes. A GIF does not count, since it may move."""
+    return start.startswith((b"\xff\xd8", b"\x89PNG", b"BM", b"II*\0", b"MM\0*", b"P5", b"P6")) or start[8:12] in (
+        b"WEBP",
+        b"avif",
+    )
 
 
 def sample_image(sample: Sample, limits: Limits, shortest: int | None = None) -> Image.Image:
@@ -114,6 +116,8 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        managed = ImageCms.profileToProfile(image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB")
+        managed = ImageCms.profileToProfile(
+            image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB"
+        )
         image = managed or image
     return image if image.mode == "RGB" else image.convert("RGB")

@@ -104,7 +104,9 @@ class Lane:
             self.bad_runs[number] += 1
             if self.bad_runs[number] >= self.config.max_skipped.run:
                 recent = [skip for skip in self.skips if skip.source == source.name]
-                raise too_many_skips(f"{self.bad_runs[number]} samples in a row were bad (data.max_skipped.run)", recent)
+                raise too_many_skips(
+                    f"{self.bad_runs[number]} samples in a row were bad (data.max_skipped.run)", recent
+                )
 
     def _length(self, sample: Sample) -> float:
         try:
@@ -115,4 +117,7 @@ class Lane:
 
 def too_many_skips(problem: str, skips: list[Skip]) -> DataError:
     counts, examples = Counter(skip.reason for skip in skips), {skip.reason: skip for skip in reversed(skips)}
-    return DataError(f"{problem}:" + "".join(f"\n  {count} x {reason}, such as {examples[reason]}" for reason, count in counts.most_common()))
+    return DataError(
+        f"{problem}:"
+        + "".join(f"\n  {count} x {reason}, such as {examples[reason]}" for reason, count in counts.most_common())
+    )

@@ -50,7 +50,9 @@ class _Plain(Recipe):
         if sample.find("image") is None and sample.find("video") is not None:
             from .video import FrameSampling, read_video
 
-            frames = read_video(sample.find("video"), sample, FrameSampling(), self.limits, rng if train else None).frames
+            frames = read_video(
+                sample.find("video"), sample, FrameSampling(), self.limits, rng if train else None
+            ).frames
             images = [self.transform(Image.fromarray(frame)) for frame in frames]
             return [example | {"image": _stacked(images)}]
         return [example | {"image": self.transform(sample_image(sample, self.limits))}]

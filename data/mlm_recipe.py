@@ -31,8 +31,12 @@ class MLMSource(SourceConfig):
 class MLMData(DataConfig):
     train: Sequence[MLMSource] = field(default_factory=list)
     val: Sequence[MLMSource] = field(default_factory=list)
-    captions: Literal["first", "random", "all"] = "first"  # Which of a row's captions to use; `all` makes a sample of each.
-    max_length: Annotated[int, (3, None)] = 64  # Tokens a text, special ones included. Longer ones are cut between words.
+    captions: Literal["first", "random", "all"] = (
+        "first"  # Which of a row's captions to use; `all` makes a sample of each.
+    )
+    max_length: Annotated[int, (3, None)] = (
+        64  # Tokens a text, special ones included. Longer ones are cut between words.
+    )
     masking: Literal["token", "word"] = "word"  # What is chosen for masking.
     mask_rate: Fraction = 0.15  # The share that is chosen.
     image_size: Positive = 512  # Pictures are resized to this square, without cropping.
@@ -89,11 +93,22 @@ class MLMRecipe(Recipe):
     def preview(self, example: Example) -> dict[str, Any]:
         from torchvision.transforms.v2.functional import rotate
 
-        runs = itertools.groupby(zip(example["masked_ids"], example["labels"], strict=True), lambda pair: pair[1] != IGNORED)
+        runs = itertools.groupby(
+            zip(example["masked_ids"], example["labels"], strict=True), lambda pair: pair[1] != IGNORED
+        )
         pieces = [(self.tokenizer.decode([token for token, _ in run]) + " ", trained) for trained, run in runs]
         target = self.tokenizer.decode([label for label in example["labels"] if label != IGNORED])
-        media = [{"kind": "image", "size": example["size"], "frames": rotate(example["image"], example["angle"])[None]}] if self.images else []
-        return {"pieces": pieces, "text": self.tokenizer.decode(example["masked_ids"]), "target": target, "media": media}
+        media = (
+            [{"kind": "image", "size": example["size"], "frames": rotate(example["image"], example["angle"])[None]}]
+            if self.images
+            else []
+        )
+        return {
+            "pieces": pieces,
+            "text": self.tokenizer.decode(example["masked_ids"]),
+            "target": target,
+            "media": media,
+        }
 
     def _mask(self, text: str, config: MLMData, rng: random.Random) -> Example:
         encoding, notes = self.encoder.encode(text, add_special_tokens=False), []
@@ -106,12 +121,29 @@ class MLMRecipe(Recipe):
             encoding.truncate(keep)
         encoding = self.encoder.post_process(encoding)
         ids = encoding.ids
-        words = [-1 if word is None or token in self.special_ids else word for token, word in zip(ids, encoding.word_ids, strict=True)]
+        words = [
+            -1 if word is None or token in self.special_ids else word
+            for token, word in zip(ids, encoding.word_ids, strict=True)
+        ]
         if max(words, default=-1) < 0:
             raise BadSample("no_text", f"{text!r:.60} has no token that the vocabulary knows")
-        masked, labels = mask_tokens(ids, words, config.mask_rate, config.masking == "word", self.tokenizer.mask_token_id, self.ordinary_ids, rng)
-        counts = {"tokens": len(ids), "targets": len(ids) - labels.count(IGNORED), "text_tokens": len(ids) - words.count(-1)}
-        return {"text": text, "clean_ids": ids, "masked_ids": masked, "labels": labels, "word_ids": words, "counts": counts, "notes": notes}
+        masked, labels = mask_tokens(
+            ids, words, config.mask_rate, config.masking == "word", self.tokenizer.mask_token_id, self.ordinary_ids, rng
+        )
+        counts = {
+            "tokens": len(ids),
+            "targets": len(ids) - labels.count(IGNORED),
+            "text_tokens": len(ids) - words.count(-1),
+        }
+        return {
+            "text": text,
+            "clean_ids": ids,
+            "masked_ids": masked,
+            "labels": labels,
+            "word_ids": words,
+            "counts": counts,
+            "notes": notes,
+        }
 
 
 def text_corpus(config: DataConfig, rows: int | None = None) -> Iterator[str]:

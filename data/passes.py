@@ -15,7 +15,8 @@ def one_pass(
 ) -> Iterator[Batch]:  # fmt: skip
     """Every `shares`-th batch. Batches are cut before bad samples are dropped, so one may be short or empty."""
     rows = itertools.chain.from_iterable(
-        itertools.islice(_rows(source, held_out), limit) for source, limit in zip(sources, _limits(sources, max_samples), strict=True)
+        itertools.islice(_rows(source, held_out), limit)
+        for source, limit in zip(sources, _limits(sources, max_samples), strict=True)
     )
     groups = iter(lambda: list(itertools.islice(rows, batch_size)), [])
     for group in itertools.islice(groups, share, None, shares):

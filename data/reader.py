@@ -21,7 +21,14 @@ class Reader:
         self, source: Source, lane: int, lanes: int, seed: int, config: DataConfig,
         length: Callable[[Sample], float], cursor: Sequence[Any] | None = None,
     ) -> None:  # fmt: skip
-        self.source, self.lane, self.lanes, self.seed, self.config, self.length = source, lane, lanes, seed, config, length
+        self.source, self.lane, self.lanes, self.seed, self.config, self.length = (
+            source,
+            lane,
+            lanes,
+            seed,
+            config,
+            length,
+        )
         # `done` samples of this pass lie before the current block, and `marks` is where that block starts.
         self.epoch, self.done, self.taken, self.marks = cursor or (0, 0, 0, None)
         self._block: Sequence[Sample | int] | None = None

@@ -33,7 +33,9 @@ def with_retries(action: Callable[[], T], url: str, tries: int, progress: Callab
             raise DataError(f"{url} needs another package: {error}") from None
         except Exception as error:
             # Each storage client has exceptions of its own; Python's other built-in ones are bugs.
-            if isinstance(error, DataError) or (type(error).__module__ == "builtins" and not isinstance(error, OSError)):
+            if isinstance(error, DataError) or (
+                type(error).__module__ == "builtins" and not isinstance(error, OSError)
+            ):
                 raise
             reply: Any = getattr(error, "response", None)
             reply = error if reply is None else reply
@@ -130,7 +132,9 @@ class RemoteFile(io.RawIOBase):
             self._stream_position = self._stream.seek(self._position)
             return
         plain = parts._replace(netloc=parts.netloc.rpartition("@")[2], path=urllib.parse.quote(parts.path, "/%:@+=,;"))
-        request = urllib.request.Request(plain.geturl(), headers={"Range": f"bytes={self._position}-"} if self._position else {})
+        request = urllib.request.Request(
+            plain.geturl(), headers={"Range": f"bytes={self._position}-"} if self._position else {}
+        )
         if parts.username:
             secret = urllib.parse.unquote(f"{parts.username}:{parts.password or ''}")
             request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(secret.encode()).decode()}")

@@ -63,7 +63,9 @@ class Sample:
                 return self.row[name]
         if kind in ("image", "video"):  # members such as `0.jpg` and `1.jpg`
             types = IMAGE_TYPES if kind == "image" else VIDEO_TYPES
-            names = [n for n in self.row if n.rpartition(".")[2] in types and n not in taken and not n.startswith("json.")]
+            names = [
+                n for n in self.row if n.rpartition(".")[2] in types and n not in taken and not n.startswith("json.")
+            ]
             return [self.row[name] for name in sorted(names, key=lambda name: (len(name), name))] or None
         return None
 
@@ -97,7 +99,9 @@ class Sample:
         for turn in turns if isinstance(turns, list) else []:
             parts = turn.get("content") if isinstance(turn, dict) else None
             for part in parts if isinstance(parts, list) else []:
-                if isinstance(part, dict) and (value := part.get("image") or part.get("video") or part.get("image_url")):
+                if isinstance(part, dict) and (
+                    value := part.get("image") or part.get("video") or part.get("image_url")
+                ):
                     return str(value)
         return self.key
 

@@ -43,14 +43,18 @@ class Stream:
                 f"{world_size} processes cannot share this run's {self.lanes} lanes: use {fitting} processes, "
                 f"or start a new run with data.lanes={math.lcm(self.lanes, world_size)}"
             )
-        pinned = [[source["revision"] for source in state["sources"][role]] if state else [] for role in ("train", "val")]
+        pinned = [
+            [source["revision"] for source in state["sources"][role]] if state else [] for role in ("train", "val")
+        ]
         self.train = open_sources(config.train, "train", config, pinned[0])
         self.val = open_sources(config.val, "val", config, pinned[1])
         self.validation_sources = self.val + [source for source in self.train if source.config.holdout]
         self.validates = bool(self.validation_sources)
         self.next_index: int = state["next"] if state else 0
         self.cursors: dict[int, Cursor] = {
-            int(lane): cursor for lane, cursor in (state["cursors"] if state else {}).items() if int(lane) % world_size == rank
+            int(lane): cursor
+            for lane, cursor in (state["cursors"] if state else {}).items()
+            if int(lane) % world_size == rank
         }
         for source, was in zip(self.train, state["sources"]["train"] if state else [], strict=False):
             if source.identity() != was:
@@ -65,7 +69,9 @@ class Stream:
         self._recent_skips: deque[Skip] = deque(maxlen=1000)
         # A worker must own whole lanes, or the DataLoader's rotation would reorder the stream.
         owned = self.lanes // world_size
-        self.workers = max(count for count in range(min(config.num_workers, owned) + 1) if not count or owned % count == 0)
+        self.workers = max(
+            count for count in range(min(config.num_workers, owned) + 1) if not count or owned % count == 0
+        )
 
     def probe(self) -> None:
         """Fail now, before any model loads, if a source gives nothing."""
@@ -114,7 +120,10 @@ class Stream:
         """Samples in an epoch. With weights, enough that the slowest source gets one pass."""
         if reason := self._why_uncounted():
             raise DataError(f"train.epochs cannot be used {reason}: set train.steps")
-        return max((_training_size(source) / share for source, share in zip(self.train, self._shares(), strict=True) if share), default=0)
+        return max(
+            (_training_size(source) / share for source, share in zip(self.train, self._shares(), strict=True) if share),
+            default=0,
+        )
 
     def passes(self, samples: int) -> list[float | None]:
         """How often each training source is read in `samples` samples, where that can be known."""
@@ -124,10 +133,15 @@ class Stream:
         if any(source.config.weight for source in self.train):  # a draw gives a whole micro-batch of that size
             shares = [share * size / self.batch_size for share, size in zip(shares, sizes, strict=True)]
         elif shares and all(shares):
-            samples = round(samples / sum(share * self.batch_size / size for share, size in zip(shares, sizes, strict=True)))
+            samples = round(
+                samples / sum(share * self.batch_size / size for share, size in zip(shares, sizes, strict=True))
+            )
         else:
             uncounted = True
-        return [None if uncounted or not s.size else samples * share / _training_size(s) for s, share in zip(self.train, shares, strict=True)]
+        return [
+            None if uncounted or not s.size else samples * share / _training_size(s)
+            for s, share in zip(self.train, shares, strict=True)
+        ]
 
     def describe(self, samples: int) -> str:
         lines = [f"data: {self.lanes} lanes, {self.workers} workers a process"]
@@ -138,7 +152,10 @@ class Stream:
                 line += f", shuffle blocks of about {held * self._sample_bytes.get(source, 0) / 1e6:.0f} MB a process"
             lines.append(line)
             if source.size is None and self.rank == 0:
-                log.warning("source %s has no sample counts, so lanes take whole files and samples of smaller files repeat sooner", source.name)
+                log.warning(
+                    "source %s has no sample counts, so lanes take whole files and samples of smaller files repeat sooner",
+                    source.name,
+                )
         return "\n".join(lines + [f"  val {_summary(source)}" for source in self.val])
 
     def _produce(self, worker: int, workers: int) -> Iterator[Batch]:
@@ -147,10 +164,21 @@ class Stream:
         for index in itertools.count(first, workers * self.world_size):
             lane = index % self.lanes
             if lane not in lanes:
-                lanes[lane] = Lane(lane, self.lanes, self.train, self.recipe, self.config, self.seed, self.batch_size, self.cursors.get(lane))
+                lanes[lane] = Lane(
+                    lane,
+                    self.lanes,
+                    self.train,
+                    self.recipe,
+                    self.config,
+                    self.seed,
+                    self.batch_size,
+                    self.cursors.get(lane),
+                )
             yield lanes[lane].next_batch() | {"index": index}
 
-    def _produce_pass(self, sources: list[Source], batch_size: int, max_samples: int | None, held_out: bool, worker: int, workers: int) -> Iterator[Batch]:
+    def _produce_pass(
+        self, sources: list[Source], batch_size: int, max_samples: int | None, held_out: bool, worker: int, workers: int
+    ) -> Iterator[Batch]:
         share, shares = worker * self.world_size + self.rank, workers * self.world_size
         return one_pass(sources, self.recipe, batch_size, max_samples, share, shares, held_out)
 
@@ -172,7 +200,9 @@ class Stream:
     def _report(self, skips: list[Skip]) -> None:
         for skip in skips:
             self._reported[skip.reason] += 1
-            skip_log.log(logging.WARNING if self._reported[skip.reason] <= _SHOWN_SKIPS else logging.DEBUG, "skipped: %s", skip)
+            skip_log.log(
+                logging.WARNING if self._reported[skip.reason] <= _SHOWN_SKIPS else logging.DEBUG, "skipped: %s", skip
+            )
 
     def _check_skip_rate(self, skips: list[Skip]) -> None:
         self._recent_skips.extend(skips)
@@ -196,7 +226,9 @@ class Stream:
             return "with token-budget packing"
         if not self.recipe.one_example_a_sample or any(source.config.batch_size for source in self.train):
             return "when a step takes a varying number of rows"
-        return next((f"while the size of source {source.name} is unknown" for source in self.train if source.size is None), None)
+        return next(
+            (f"while the size of source {source.name} is unknown" for source in self.train if source.size is None), None
+        )
 
 
 def _training_size(source: Source) -> float:

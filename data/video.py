@@ -15,7 +15,7 @@ import numpy as np
 from .errors import BadSample, DataError
 from .files import has_suffix, is_http, is_url, list_files, open_file
 from .guarded import call_guarded
-from .images import decode_image, resize, to_tensor
+from .images import decode_image, looks_like_picture, resize, to_tensor
 from .media import locate, name_of
 from .sample import IMAGE_TYPES, Sample
 from .settings import Limits
@@ -37,12 +37,16 @@ def read_video(
     try:
         if isinstance(place, str) and (pictures := _pictures_in(place, limits)):
             return _from_pictures([*pictures], sampling, limits, fit, folder_fps)
-        return _from_container(place, sampling, limits, fit)
+        clip = _from_container(place, sampling, limits, fit)
+        return clip or _from_pictures(
+            [place], dataclasses.replace(sampling, start=None, end=None), limits, fit, folder_fps
+        )
     except BadSample as bad:
         raise BadSample(bad.reason, f"{name_of(place)}: {bad.detail}") from None
 
 
-def _from_container(place: bytes | str, sampling: FrameSampling, limits: Limits, fit: Fit | None) -> Clip:
+def _from_container(place: bytes | str, sampling: FrameSampling, limits: Limits, fit: Fit | None) -> Clip | None:
+    """None if the content is a still picture, whatever its name says."""
     remote = isinstance(place, str) and is_url(place)
     for tries_left in reversed(range(limits.media_tries)):
         try:
@@ -50,7 +54,9 @@ def _from_container(place: bytes | str, sampling: FrameSampling, limits: Limits,
         except ChildProcessError:
             problem = BadSample("bad_video", "the decoder crashed")
         except TimeoutError:
-            problem = BadSample("video_timeout", f"decoding took over {limits.video_seconds:g} s (data.limits.video_seconds)")
+            problem = BadSample(
+                "video_timeout", f"decoding took over {limits.video_seconds:g} s (data.limits.video_seconds)"
+            )
             if not remote:  # only a network can be slow once and fast the next time
                 break
         except BadSample as bad:
@@ -89,9 +95,12 @@ class _Nameless(io.RawIOBase):
             return None
 
 
-def _decode(place: bytes | str, sampling: FrameSampling, limits: Limits, fit: Fit | None) -> Clip:
+def _decode(place: bytes | str, sampling: FrameSampling, limits: Limits, fit: Fit | None) -> Clip | None:
     try:
         with io.BytesIO(place) if isinstance(place, bytes) else open_file(place, limits.network_tries) as file:
+            if looks_like_picture(file.read(16)):
+                return None
+            file.seek(0)
             source: Any = _Nameless(file)
             try:
                 return decode_clip(source, sampling, fit, limits.image_megapixels)
@@ -101,21 +110,29 @@ def _decode(place: bytes | str, sampling: FrameSampling, limits: Limits, fit: Fi
     except av.FFmpegError as error:
         raise BadSample("bad_video", f"cannot decode it ({error.strerror})") from None
     except OSError as error:
-        raise BadSample("missing_file" if isinstance(error, FileNotFoundError) else "unreadable_file", error.strerror or str(error)) from None
+        raise BadSample(
+            "missing_file" if isinstance(error, FileNotFoundError) else "unreadable_file", error.strerror or str(error)
+        ) from None
 
 
 def _pictures_in(place: str, limits: Limits) -> list[str]:
     """A folder's frames, in the order of the numbers in their names. Empty for anything else."""
     if not (os.path.isdir(place) or (is_url(place) and not is_http(place) and "." not in posixpath.basename(place))):
         return []
-    names = [name for name in list_files(place, limits.network_tries) if has_suffix(name, tuple(f".{t}" for t in IMAGE_TYPES))]
+    names = [
+        name
+        for name in list_files(place, limits.network_tries)
+        if has_suffix(name, tuple(f".{t}" for t in IMAGE_TYPES))
+    ]
     if not names and not is_url(place):
         raise BadSample("bad_video", "the folder holds no frames")
     names.sort(key=lambda name: [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name)])
     return [posixpath.join(place, name) for name in names]
 
 
-def _from_pictures(places: list[bytes | str], sampling: FrameSampling, limits: Limits, fit: Fit | None, fps: float) -> Clip:
+def _from_pictures(
+    places: list[bytes | str], sampling: FrameSampling, limits: Limits, fit: Fit | None, fps: float
+) -> Clip:
     start, end, count = sampling.window(len(places) / fps)
     first = min(math.ceil(start * fps - 1e-6), len(places) - 1)
     indices = [first + index for index in sampling.among(max(1, math.ceil(end * fps - 1e-6) - first), count)]

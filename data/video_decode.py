@@ -1,7 +1,9 @@
 """Picks frames from a container by their real timestamps, and decodes no more than they need."""
 
+import heapq
 import math
 import random
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
@@ -13,6 +15,7 @@ from .errors import BadSample
 
 # (frames, height, width) of the upright video to the (height, width) that the model takes
 Fit = Callable[[int, int, int], tuple[int, int]]
+_MOST_REORDERED = 8
 _SLACK = 1e-4  # seconds, for comparing times that went through floats
 # Playlist formats are left out: they would open whatever files or URLs they name.
 _CONTAINERS = "mov,matroska,avi,gif,mpegts,mpeg,flv,ogg,asf,apng"
@@ -38,13 +41,18 @@ class FrameSampling:
         """The start and end of the part to sample, and how many frames it gives."""
         start, end = max(0.0, self.start or 0.0), duration if self.end is None else min(self.end, duration)
         if start >= end:
-            raise BadSample("bad_time_range", f"start {self.start} and end {self.end} leave nothing of a video of {duration:.2f} s")
+            raise BadSample(
+                "bad_time_range", f"start {self.start} and end {self.end} leave nothing of a video of {duration:.2f} s"
+            )
         return start, end, min(self.count, max(1, round((end - start) * self.fps))) if self.fps else self.count
 
     def spots(self, count: int, start: float, end: float) -> list[float]:
         """One point in each of `count` equal spans."""
         rng = random.Random(self.seed)
-        return [start + (end - start) * (span + (0.5 if self.seed is None else rng.random())) / count for span in range(count)]
+        return [
+            start + (end - start) * (span + (0.5 if self.seed is None else rng.random())) / count
+            for span in range(count)
+        ]
 
     def among(self, available: int, count: int) -> list[int]:
         """Indices into `available` frames. Too few are padded with the last."""
@@ -63,18 +71,24 @@ def decode_clip(file: IO[bytes], sampling: FrameSampling, fit: Fit | None, megap
             raise BadSample("bad_video", "it has no video stream that can be decoded")
         stream = container.streams.video[0]
         if stream.width * stream.height > megapixels * 1e6:
-            raise BadSample("too_large", f"its frames are {stream.width} x {stream.height}, over data.limits.image_megapixels")
+            raise BadSample(
+                "too_large", f"its frames are {stream.width} x {stream.height}, over data.limits.image_megapixels"
+            )
         player = _Player(container, stream)
         first = player.showing
         start, end, count = sampling.window(player.duration())
         turns = round(first.frame.rotation / 90) % 4
-        width, height = (first.frame.height, first.frame.width) if turns % 2 else (first.frame.width, first.frame.height)
+        width, height = (
+            (first.frame.height, first.frame.width) if turns % 2 else (first.frame.width, first.frame.height)
+        )
         size = fit(count, height, width) if fit else (height, width)
         scaler = av.video.reformatter.VideoReformatter()
 
         def convert(shot: _Shot) -> tuple[float, np.ndarray]:
             stored = size if turns % 2 else size[::-1]
-            return shot.time, np.rot90(scaler.reformat(shot.frame, *stored, "rgb24", interpolation="BICUBIC").to_ndarray(), turns)
+            return shot.time, np.rot90(
+                scaler.reformat(shot.frame, *stored, "rgb24", interpolation="BICUBIC").to_ndarray(), turns
+            )
 
         if (end - start) * player.rate < 2 * count:  # few enough that times could hit one frame twice
             shots = list(player.between(start, end))
@@ -97,8 +111,6 @@ class _Player:
         self.codec.thread_count = 1  # the loader's workers already fill the cores
         self.tick, self.rate = float(stream.time_base), float(stream.average_rate or stream.guessed_rate or 25)
         self.is_avi = container.format.name == "avi"
-        # AVI stores no presentation times, and FFmpeg's guesses for reordered H.264 come out shuffled.
-        self.by_dts = self.is_avi and self.codec.has_b_frames and self.codec.name in ("h264", "hevc")
         self.origin: int | None = None
         self.wanted = -math.inf
         self._start()
@@ -109,7 +121,11 @@ class _Player:
         # The header says nothing, or may count a longer audio track: find the last packet, decoding none.
         if self.container.duration:
             self.container.seek(round(self.container.duration / 1e6 / self.tick), stream=self.stream)
-        ends = [self._seconds(p.pts) + ((p.duration or 0) * self.tick or 1 / self.rate) for p in self.container.demux(self.stream) if p.pts is not None]
+        ends = [
+            self._seconds(p.pts) + ((p.duration or 0) * self.tick or 1 / self.rate)
+            for p in self.container.demux(self.stream)
+            if p.pts is not None
+        ]
         self._seek(0)
         return max(ends, default=(self.coming or self.showing).time + 1 / self.rate)
 
@@ -118,7 +134,9 @@ class _Player:
         self.wanted = time
         if self.coming and self._worth_seeking(time):
             self._seek(time)
-        while self.coming and (self.coming.time <= time or (self.showing.time < start - _SLACK and self.coming.time < end)):
+        while self.coming and (
+            self.coming.time <= time or (self.showing.time < start - _SLACK and self.coming.time < end)
+        ):
             self.showing, self.coming = self.coming, next(self.shots, None)
         if not self.coming and time > self.showing.time + max(2.0, 0.1 * end) and self.stream.frames > 2:
             raise BadSample("bad_video", f"it is truncated: its frames end at {self.showing.time:.1f} s of {end:.1f} s")
@@ -145,7 +163,9 @@ class _Player:
         assert self.origin is not None
         for margin in (0, 0.25, 1, 4, 16, 64, math.inf):
             early = time - margin <= 0
-            self.container.seek(min(0, self.origin) if early else self.origin + int((time - margin) / self.tick), stream=self.stream)
+            self.container.seek(
+                min(0, self.origin) if early else self.origin + int((time - margin) / self.tick), stream=self.stream
+            )
             if self._start(must=early) and (early or self.showing.time <= time):
                 return
 
@@ -160,7 +180,17 @@ class _Player:
         return first is not None
 
     def _decode(self) -> Iterator[_Shot]:
-        latest, stamp, reached_key = -math.inf, None, self.origin is None
+        # AVI stores no presentation times, so with B-frames the right stamps come attached to the wrong frames.
+        stamped = _with_stamps_sorted(self._frames()) if self.is_avi and self.codec.has_b_frames else self._frames()
+        reached_key = self.origin is None
+        for stamp, frame in stamped:
+            self.origin = stamp if self.origin is None else self.origin
+            reached_key = reached_key or frame.key_frame or stamp == self.origin
+            if reached_key:  # after a seek, frames before the key frame lack what they refer to
+                yield _Shot(self._seconds(stamp), frame)
+
+    def _frames(self) -> Iterator[tuple[int, Any]]:
+        latest, stamp = -math.inf, 0
         for packet in self.container.demux(self.stream):
             time = self._seconds(packet.pts) if packet.pts is not None and self.origin is not None else math.inf
             # A frame that nothing refers to can go undecoded once a later one is known to come in time.
@@ -168,12 +198,19 @@ class _Player:
             self.codec.skip_frame = "NONREF" if overtaken else "DEFAULT"
             latest = max(latest, time) if time < math.inf else latest
             for frame in packet.decode():
-                own = frame.dts if self.by_dts else frame.pts
-                stamp = own if own is not None else (stamp or 0) + round(1 / self.rate / self.tick)
-                self.origin = stamp if self.origin is None else self.origin
-                reached_key = reached_key or frame.key_frame or stamp == self.origin
-                if reached_key:  # after a seek, frames before the key frame lack what they refer to
-                    yield _Shot(self._seconds(stamp), frame)
+                stamp = stamp + round(1 / self.rate / self.tick) if frame.pts is None else frame.pts
+                yield stamp, frame
 
     def _seconds(self, stamp: int) -> float:
         return (stamp - (self.origin or 0)) * self.tick
+
+
+def _with_stamps_sorted(stamped: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+    stamps: list[int] = []
+    frames: deque[Any] = deque()
+    for stamp, frame in stamped:
+        heapq.heappush(stamps, stamp)
+        frames.append(frame)
+        if len(frames) > _MOST_REORDERED:
+            yield heapq.heappop(stamps), frames.popleft()
+    yield from zip(sorted(stamps), frames, strict=True)

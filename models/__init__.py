@@ -12,7 +12,24 @@ from .vlm.settings import VLMConfig, VLMLoss, VLMMetrics
 from .vlm.task import VLMTask
 
 __all__ = [
-    "MLMConfig", "MLMLoss", "MLMTask", "ModelError", "Task", "Term", "TokenizerConfig", "TokenizerLoss", "TokenizerMetrics",
-    "TokenizerTask", "VLMConfig", "VLMLoss", "VLMMetrics", "VLMTask", "build_image_bert", "load_mlm", "load_processor",
-    "load_text_tokenizer", "load_visual_tokenizer", "load_vlm",
+    "MLMConfig",
+    "MLMLoss",
+    "MLMTask",
+    "ModelError",
+    "Task",
+    "Term",
+    "TokenizerConfig",
+    "TokenizerLoss",
+    "TokenizerMetrics",
+    "TokenizerTask",
+    "VLMConfig",
+    "VLMLoss",
+    "VLMMetrics",
+    "VLMTask",
+    "build_image_bert",
+    "load_mlm",
+    "load_processor",
+    "load_text_tokenizer",
+    "load_visual_tokenizer",
+    "load_vlm",
 ]

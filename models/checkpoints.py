@@ -33,7 +33,7 @@ def read_checkpoint(folder: Path, prefix: str) -> tuple[dict[str, torch.Tensor],
             weights = _read_weights(candidate, state["files"], prefix)
         except ModelError:
             raise
-        except (OSError, ValueError, KeyError, pickle.UnpicklingError) as error:
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, pickle.UnpicklingError) as error:
             log.warning("checkpoint %s is damaged (%s)", candidate, error)
             continue
         if not weights:

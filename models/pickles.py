@@ -52,7 +52,9 @@ def load_inertly(path: Path) -> Any:
         with path.open("rb") as file:
             if file.read(2) not in (b"PK", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"):
                 raise ValueError("it does not start like one")
-        if zipfile.is_zipfile(path) and any(name.endswith("constants.pkl") for name in zipfile.ZipFile(path).namelist()):
+        if zipfile.is_zipfile(path) and any(
+            name.endswith("constants.pkl") for name in zipfile.ZipFile(path).namelist()
+        ):
             raise ValueError("it is a TorchScript program")  # torch.load would hand it to the JIT
         return torch.load(path, map_location="cpu", pickle_module=module, weights_only=False)
     except (pickle.UnpicklingError, RuntimeError, EOFError, ValueError, TypeError, LookupError, OSError) as error:

@@ -21,7 +21,9 @@ def draw_sheet(cells: list[tuple[np.ndarray | None, list[str]]], path: Path) -> 
     for index, (picture, lines) in enumerate(cells):
         left, bottom = index % columns / columns, 1 - (index // columns + 1) / rows
         if picture is not None:
-            axes = figure.add_axes((left + 0.04 / columns, bottom + 0.38 / rows, 0.92 / columns, 0.58 / rows), anchor="SW")
+            axes = figure.add_axes(
+                (left + 0.04 / columns, bottom + 0.38 / rows, 0.92 / columns, 0.58 / rows), anchor="SW"
+            )
             axes.imshow(picture)
             axes.set_axis_off()
         text = "\n".join(textwrap.fill(" ".join(line.split()), 46, max_lines=2) for line in lines)

@@ -3,7 +3,13 @@ import os
 import random
 from pathlib import Path
 
-os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARALLELISM="false")
+os.environ.update(
+    HF_HUB_OFFLINE="1",
+    HF_HUB_DISABLE_PROGRESS_BARS="1",
+    OMP_NUM_THREADS="1",
+    GLOO_SOCKET_IFNAME="lo",
+    TOKENIZERS_PARALLELISM="false",
+)
 
 import pytest
 import torch
@@ -56,11 +62,20 @@ def corpus(tmp_path_factory):
     rng = random.Random(0)
 
     def row(number, **media):
-        return {"id": number, **media, "QA": [{"q": "What is it?", "a": " ".join(rng.choices(files.WORDS, k=rng.randint(1, 9)))}]}
+        return {
+            "id": number,
+            **media,
+            "QA": [{"q": "What is it?", "a": " ".join(rng.choices(files.WORDS, k=rng.randint(1, 9)))}],
+        }
 
     files.write_jsonl(folder / "text.jsonl", [row(number) for number in range(20)])
-    media = [{"image": "picture.jpg"}, {"video": "clip.mp4"}, {"image": "picture.jpg", "video": "clip.mp4"}]
-    files.write_jsonl(folder / "media.jsonl", [row(number, **media[number % 3]) for number in range(20)])
+    rows = []
+    for number in range(20):
+        image, video = {"image": f"{number}.jpg"}, {"video": f"{number}.mp4"}
+        os.link(folder / "picture.jpg", folder / image["image"])
+        os.link(folder / "clip.mp4", folder / video["video"])
+        rows.append(row(number, **(image, video, image | video)[number % 3]))
+    files.write_jsonl(folder / "media.jsonl", rows)
     return folder
 
 

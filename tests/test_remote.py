@@ -22,7 +22,9 @@ def short_waits(monkeypatch):
 
 
 @pytest.mark.parametrize("ranges", [True, False])
-@pytest.mark.parametrize("path", ["{}/shards/{{0..2}}.tar", "datasets://{}/parquet/train-{{0..2}}.parquet", "{}/table.arrow"])
+@pytest.mark.parametrize(
+    "path", ["{}/shards/{{0..2}}.tar", "datasets://{}/parquet/train-{{0..2}}.parquet", "{}/table.arrow"]
+)
 def test_dropped_connections_and_503_lose_no_sample(corpus, path, ranges):
     with serve(corpus, itertools.cycle([503, 3000, 700, 503, 20_000, None]), ranges) as server:
         assert keys_of(make_loader(path.format(server.url))) == KEYS
@@ -49,7 +51,7 @@ def test_a_404_and_a_dead_server_are_clear_errors_not_skips(corpus):
 
 
 def test_json_lines_stream_and_resume_by_byte(tmp_path):
-    files.write_jsonl(tmp_path / "train.jsonl", [{"id": key, "caption": "x"} for key in KEYS])
+    files.write_jsonl(tmp_path / "train.jsonl", [{"id": key, "caption": "x" * 50_000} for key in KEYS])
     with serve(tmp_path) as server:
         config = config_of(f"datasets://{server.url}/train.jsonl", lanes=1, shuffle_block=10)
         first, state = read(config, 12)
@@ -94,9 +96,16 @@ except DataError as error:
     print(json.dumps([*found, str(error)]))
 """
     with serve(tmp_path, handler=Hub) as server:
-        environment = os.environ | {"HF_ENDPOINT": server.url, "HF_HUB_OFFLINE": "0", "HF_HOME": str(tmp_path / "home"), "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
+        environment = os.environ | {
+            "HF_ENDPOINT": server.url,
+            "HF_HUB_OFFLINE": "0",
+            "HF_HOME": str(tmp_path / "home"),
+            "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+        }
         # The time limit also shows that a process which streamed only part of a dataset exits.
-        done = subprocess.run([sys.executable, "-c", program], env=environment, cwd=jobs.ROOT, capture_output=True, text=True, timeout=120)
+        done = subprocess.run(
+            [sys.executable, "-c", program], env=environment, cwd=jobs.ROOT, capture_output=True, text=True, timeout=120
+        )
     assert done.returncode == 0, done.stderr
     first, resumed, fresh, message = json.loads(done.stdout)
     assert {key[:3] for key in first + resumed} == {"old"} and {key[:3] for key in fresh} == {"new"}

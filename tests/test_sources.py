@@ -27,11 +27,30 @@ def column(loader, name="keys"):
     return [value for batch in loader for value in batch[name]]
 
 
-@pytest.mark.parametrize("path", ["shards", "wds://{}/shards", "shards/*.tar", "shards/{0..2}.tar", "datasets://{}/shards", "datasets://{}/parquet", "parquet", "table.arrow", "file://{}/table.arrow"])
+@pytest.mark.parametrize(
+    "path",
+    [
+        "shards",
+        "wds://{}/shards",
+        "shards/*.tar",
+        "shards/{0..2}.tar",
+        "datasets://{}/shards",
+        "datasets://{}/parquet",
+        "parquet",
+        "table.arrow",
+        "file://{}/table.arrow",
+    ],
+)
 def test_every_spelling_of_a_source_gives_the_same_samples(corpus, path):
-    loader = make_loader(path.replace("{}", str(corpus)) if "{}" in path else f"{corpus}/{path}", v2.Compose([v2.Resize((8, 8)), v2.ToImage()]), 32)
+    loader = make_loader(
+        path.replace("{}", str(corpus)) if "{}" in path else f"{corpus}/{path}",
+        v2.Compose([v2.Resize((8, 8)), v2.ToImage()]),
+        32,
+    )
     assert [tuple(batch["images"].shape) for batch in loader] == [(32, 3, 8, 8), (32, 3, 8, 8), (11, 3, 8, 8)]
-    assert list(zip(column(loader), column(loader, "captions"), strict=True)) == [(key, m["txt"].decode()) for key, m in files.captioned(75)]
+    assert list(zip(column(loader), column(loader, "captions"), strict=True)) == [
+        (key, m["txt"].decode()) for key, m in files.captioned(75)
+    ]
 
 
 def test_any_fsspec_file_system_works(corpus):
@@ -42,10 +61,22 @@ def test_any_fsspec_file_system_works(corpus):
 @pytest.mark.parametrize("kind", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT, tarfile.USTAR_FORMAT])
 def test_hand_made_tars_read_like_clean_ones(tmp_path, kind):
     long, picture = "d" * 90 + "/" + "é" * 30, files.jpeg(0)
-    members = [("./a/._x", {"JPG": b"mac"}), ("./a/x", {"JPG": picture}), ("./a/._x", {"TXT": b"mac"}), ("./a/x", {"TXT": b"\xef\xbb\xbfone\r\n"})]
-    members += [(long, {"png": picture, "txt": b"", "json": b'{"Caption": "two"}', "cls": b"7\n"}), ("__MACOSX/y", {"jpg": b"mac"})]
+    members = [
+        ("./a/._x", {"JPG": b"mac"}),
+        ("./a/x", {"JPG": picture}),
+        ("./a/._x", {"TXT": b"mac"}),
+        ("./a/x", {"TXT": b"\xef\xbb\xbfone\r\n"}),
+    ]
+    members += [
+        (long, {"png": picture, "txt": b"", "json": b'{"Caption": "two"}', "cls": b"7\n"}),
+        ("__MACOSX/y", {"jpg": b"mac"}),
+    ]
     loader = make_loader(str(files.write_tar(tmp_path / "hand.tar", members, format=kind)))
-    assert [column(loader, name) for name in ("keys", "captions", "labels")] == [["a/x", long], ["one", "two"], [None, 7]]
+    assert [column(loader, name) for name in ("keys", "captions", "labels")] == [
+        ["a/x", long],
+        ["one", "two"],
+        [None, 7],
+    ]
 
 
 def test_a_tar_whose_pairs_lie_apart_is_refused(tmp_path):
@@ -61,7 +92,9 @@ def test_a_truncated_tar_is_reported_and_keeps_its_whole_samples(tmp_path, caplo
     with tarfile.open(whole) as archive:
         member = archive.getmember("s0030.txt")
     ends = {"at a member": member.offset, "in a header": member.offset + 100, "in the data": member.offset_data + 2}
-    (tmp_path / "cut.tar").write_bytes(whole.read_bytes()[: ends[cut]] if cut in ends else gzip.compress(whole.read_bytes())[:-3000])
+    (tmp_path / "cut.tar").write_bytes(
+        whole.read_bytes()[: ends[cut]] if cut in ends else gzip.compress(whole.read_bytes())[:-3000]
+    )
     keys = column(make_loader(str(tmp_path / "cut.tar"), sequential=sequential))
     assert keys == [f"s{index:04d}" for index in range(30 if cut in ends else max(1, len(keys)))]
     assert "cut.tar: truncated_shard" in caplog.text
@@ -70,14 +103,32 @@ def test_a_truncated_tar_is_reported_and_keeps_its_whole_samples(tmp_path, caplo
 def test_bad_files_are_each_reported_by_name(tmp_path, caplog):
     (tmp_path / "good.jpg").write_bytes(files.jpeg(0))
     (tmp_path / "torn.jpg").write_bytes(files.jpeg(0, (200, 200))[:1000])
-    path = files.write_jsonl(tmp_path / "rows.jsonl", [{"image": name} for name in ("good.jpg", "torn.jpg", "gone.jpg", "http://127.0.0.1:9/x.jpg")])
+    path = files.write_jsonl(
+        tmp_path / "rows.jsonl",
+        [{"image": name} for name in ("good.jpg", "torn.jpg", "gone.jpg", "http://127.0.0.1:9/x.jpg")],
+    )
     path.write_text(path.read_text() + '{"image": oops}\n')
     assert len(column(make_loader(str(path)))) == 1
-    for expected in ("bad_image: cannot decode", "torn.jpg", "missing_file", "gone.jpg", "url_not_allowed", "rows.jsonl line 5: invalid_json"):
+    for expected in (
+        "bad_image: cannot decode",
+        "torn.jpg",
+        "missing_file",
+        "gone.jpg",
+        "url_not_allowed",
+        "rows.jsonl line 5: invalid_json",
+    ):
         assert expected in caplog.text
 
 
-@pytest.mark.parametrize(("text", "message"), [('[\n{"a": 1},\n{"a": oops}\n]', "line 3"), ('[{"a": 1}, {"a"', "line 1"), ('[{"a": 1}', "line 1"), ("[]\n[]", "more follows")])
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('[\n{"a": 1},\n{"a": oops}\n]', "line 3"),
+        ('[{"a": 1}, {"a"', "line 1"),
+        ('[{"a": 1}', "line 1"),
+        ("[]\n[]", "more follows"),
+    ],
+)
 def test_an_invalid_json_list_names_the_file_and_line(tmp_path, text, message):
     (tmp_path / "rows.json").write_text(text)
     with pytest.raises(DataError, match=rf"rows\.json is not valid JSON.*{message}"):
@@ -110,10 +161,15 @@ def test_limits_are_refused_by_name(tmp_path):
 def test_arrow_variants(tmp_path, options, layout):
     pictures, captions = [files.jpeg(index) for index in range(20)], [f"text {index}" for index in range(20)]
     columns = {
-        "large": {"image": pa.array(pictures, pa.large_binary()), "caption": pa.array([[c] for c in captions], pa.large_list(pa.large_string()))},
+        "large": {
+            "image": pa.array(pictures, pa.large_binary()),
+            "caption": pa.array([[c] for c in captions], pa.large_list(pa.large_string())),
+        },
         "struct": {"Image": [{"bytes": picture, "path": None} for picture in pictures], "Caption": captions},
     }
-    loader = make_loader(str(files.write_arrow(tmp_path / "a.arrow", pa.table(columns[layout] | {"label": range(20)}), **options)))
+    loader = make_loader(
+        str(files.write_arrow(tmp_path / "a.arrow", pa.table(columns[layout] | {"label": range(20)}), **options))
+    )
     assert column(loader, "captions") == captions and column(loader, "labels") == list(range(20))
 
 
@@ -128,7 +184,9 @@ def test_arrow_is_mapped_not_copied(tmp_path):
 def test_a_folder_of_splits_gives_each_role_its_own(tmp_path):
     for split, count in (("train", 5), ("val", 2)):
         files.write_arrow(tmp_path / "arrow" / f"synthtext_{split}.arrow", files.captioned(count))
-        files.write_parquet(tmp_path / "hub" / "data" / f"{split.replace('val', 'validation')}-00000.parquet", files.captioned(count))
+        files.write_parquet(
+            tmp_path / "hub" / "data" / f"{split.replace('val', 'validation')}-00000.parquet", files.captioned(count)
+        )
     for path in (tmp_path / "arrow", f"datasets://{tmp_path}/hub"):
         assert [len(samples_of(path)), len(samples_of(path, "val")), len(samples_of(path, split="val"))] == [5, 2, 2]
         with pytest.raises(DataError, match="its splits are train, val"):
@@ -143,7 +201,11 @@ def test_an_image_folder_gives_labels_and_captions_and_is_never_written_to(tmp_p
     (tmp_path / "dog/loop").symlink_to(tmp_path)
     before = sorted(os.walk(tmp_path))
     (batch,) = make_loader(str(tmp_path))
-    assert (batch["keys"], batch["labels"], batch["captions"]) == (["cat/1.JPG", "cat/2.v1.png", "dog/1.jpg"], ["cat", "cat", "dog"], ["", "un chat", ""])
+    assert (batch["keys"], batch["labels"], batch["captions"]) == (
+        ["cat/1.JPG", "cat/2.v1.png", "dog/1.jpg"],
+        ["cat", "cat", "dog"],
+        ["", "un chat", ""],
+    )
     assert batch["images"].dtype == torch.uint8 and sorted(os.walk(tmp_path)) == before
     assert column(make_loader(str(tmp_path), skip=1, take=1)) == ["cat/2.v1.png"]
 
@@ -156,7 +218,17 @@ def test_counts_come_from_sidecars_and_a_stale_one_loses_nothing(tmp_path, sidec
     assert source.size == 7 and len(list(source)) == 9
 
 
-@pytest.mark.parametrize(("path", "message"), [("gone.tar", "does not exist"), ("gone", "does not exist"), ("*.tar", "matches no"), ("", "holds no images"), ("notes.csv", "tools.prepare"), ("junk.arrow/x.arrow", "not a whole Arrow")])
+@pytest.mark.parametrize(
+    ("path", "message"),
+    [
+        ("gone.tar", "does not exist"),
+        ("gone", "does not exist"),
+        ("*.tar", "matches no"),
+        ("", "holds no images"),
+        ("notes.csv", "tools.prepare"),
+        ("junk.arrow/x.arrow", "not a whole Arrow"),
+    ],
+)
 def test_a_path_with_nothing_to_read_says_so(tmp_path, path, message):
     (tmp_path / "notes.csv").touch()
     if "junk" in path:
@@ -199,6 +271,9 @@ def test_real_shards_match_the_webdataset_reader(real_data):
     paths = sorted((real_data / "shards").glob("*/*"))
     assert len(paths) == 4
     for path in paths:
-        theirs = [(s["__key__"], {k: v for k, v in s.items() if not k.startswith("__")}) for s in webdataset.WebDataset(str(path), shardshuffle=False)]
+        theirs = [
+            (s["__key__"], {k: v for k, v in s.items() if not k.startswith("__")})
+            for s in webdataset.WebDataset(str(path), shardshuffle=False)
+        ]
         assert [(sample.key, sample.fields) for sample in samples_of(path)] == theirs
         assert len(column(make_loader(str(path)))) == len(theirs)

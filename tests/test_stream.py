@@ -14,7 +14,13 @@ from tests.support import files
 from tests.support.server import serve
 from tests.support.streams import Keys, config_of, keys_of, read, texts
 
-SHAPES = {"one shard": [40], "very uneven": [1, 60, 2, 3], "fewer samples than lanes": [2, 1], "an empty shard": [9, 0, 14], "many": [3] * 19}
+SHAPES = {
+    "one shard": [40],
+    "very uneven": [1, 60, 2, 3],
+    "fewer samples than lanes": [2, 1],
+    "an empty shard": [9, 0, 14],
+    "many": [3] * 19,
+}
 KINDS = ["tar", "tgz", "uncounted", "parquet", "arrow", "jsonl"]
 
 
@@ -25,7 +31,10 @@ def write_source(tmp_path):
         def write(kind, sizes, prefix="k"):
             samples, paths = iter(texts(sum(sizes), prefix)), []
             for index, size in enumerate(sizes):
-                path, part = tmp_path / prefix / f"{index}.{'tar' if kind == 'uncounted' else kind}", list(itertools.islice(samples, size))
+                path, part = (
+                    tmp_path / prefix / f"{index}.{'tar' if kind == 'uncounted' else kind}",
+                    list(itertools.islice(samples, size)),
+                )
                 if kind == "jsonl":
                     files.write_jsonl(path, [{"id": key, "caption": members["txt"].decode()} for key, members in part])
                 else:
@@ -46,7 +55,12 @@ def test_each_sample_once_a_pass_and_none_lost_or_repeated_at_a_resume(write_sou
     rng = random.Random(f"{kind}{shape}")
     sizes = SHAPES.get(shape) or [rng.randint(1, 25) for _ in range(rng.randint(1, 7))]
     lanes = rng.choice([4, 8, 12])
-    settings = {"lanes": lanes, "shuffle_block": rng.randint(1, 9), "interleave": rng.randint(1, 3), "group_by_length": rng.choice([0, 0, 2])}
+    settings = {
+        "lanes": lanes,
+        "shuffle_block": rng.randint(1, 9),
+        "interleave": rng.randint(1, 3),
+        "group_by_length": rng.choice([0, 0, 2]),
+    }
     config = config_of(SourceConfig(write_source(kind, sizes)), **settings)
 
     source = open_sources(config.train, "train", config)[0]
@@ -75,7 +89,12 @@ def test_the_shuffle_is_a_bijection(size):
 @pytest.mark.parametrize("weights", [(None, None), (1, 3)])
 def test_a_packed_mixture_resumes_at_every_point(write_source, weights, settings):
     paths = write_source("tgz", [11, 6], "a"), write_source("arrow", [30], "b")
-    config = config_of(*(SourceConfig(path, weight=weight) for path, weight in zip(paths, weights, strict=True)), lanes=2, shuffle_block=4, **settings)
+    config = config_of(
+        *(SourceConfig(path, weight=weight) for path, weight in zip(paths, weights, strict=True)),
+        lanes=2,
+        shuffle_block=4,
+        **settings,
+    )
     recipe = Keys(token_budget=20, copies=2)
     expected, got, state = read(config, 30, recipe=recipe)[0], [], None
     for _ in range(30):
@@ -94,14 +113,18 @@ def test_another_micro_batch_size_loses_and_repeats_nothing(write_source):
 
 
 def test_concatenated_sources_give_each_sample_once_and_mix(write_source):
-    config = config_of(SourceConfig(write_source("tar", [24], "a")), SourceConfig(write_source("parquet", [72], "b")), lanes=4)
+    config = config_of(
+        SourceConfig(write_source("tar", [24], "a")), SourceConfig(write_source("parquet", [72], "b")), lanes=4
+    )
     batches = read(config, 32)[0]
     assert sorted(keys_of(batches)) == [key for key, _ in texts(24, "a") + texts(72, "b")]
     assert {key[0] for key in keys_of(batches[:8])} == {"a", "b"}
 
 
 def test_a_weight_is_the_chance_of_a_draw_and_sets_the_epoch(write_source):
-    config = config_of(SourceConfig(write_source("tar", [10], "a"), "a", 3), SourceConfig(write_source("arrow", [200], "b"), "b", 1))
+    config = config_of(
+        SourceConfig(write_source("tar", [10], "a"), "a", 3), SourceConfig(write_source("arrow", [200], "b"), "b", 1)
+    )
     assert Counter(key[0] for key in keys_of(read(config, 1000)[0]))["a"] / 3000 == pytest.approx(0.75, abs=0.03)
     stream = Stream(config, Keys(), seed=0, batch_size=3)
     assert stream.epoch_size() == 800
@@ -120,7 +143,10 @@ def test_epochs_are_refused_where_they_cannot_be_counted(write_source, caplog):
 
 
 def test_one_source_batches_use_the_source_s_own_size(write_source):
-    sources = SourceConfig(write_source("tar", [30], "a"), "a", batch_size=5), SourceConfig(write_source("tar", [30], "b"), "b")
+    sources = (
+        SourceConfig(write_source("tar", [30], "a"), "a", batch_size=5),
+        SourceConfig(write_source("tar", [30], "b"), "b"),
+    )
     batches = read(config_of(*sources, one_source_batches=True, lanes=2), 40)[0]
     assert {tuple(batch["sources"]) for batch in batches} == {("a",) * 5, ("b",) * 3}
 
@@ -136,7 +162,10 @@ def test_length_grouping_narrows_the_lengths_of_a_batch(write_source):
 
 @pytest.mark.parametrize("name", ["sorted.tar", "sorted.tgz"])
 def test_class_sorted_input_gives_mixed_batches(tmp_path, name):
-    files.write_tar(tmp_path / name, [(key, members | {"cls": b"%d" % (index // 128)}) for index, (key, members) in enumerate(texts(1280))])
+    files.write_tar(
+        tmp_path / name,
+        [(key, members | {"cls": b"%d" % (index // 128)}) for index, (key, members) in enumerate(texts(1280))],
+    )
     batches = read(config_of(tmp_path / name), 20, batch_size=16)[0]
     assert min(len(set(batch["labels"])) for batch in batches) >= 3
 
@@ -154,11 +183,15 @@ def test_validation_gives_each_sample_once_in_the_same_batches(write_source, kin
     config = DataConfig(val=[SourceConfig(write_source(kind, [9, 0, 14]))], num_workers=workers)
     streams = [Stream(config, Keys(), seed=rank, batch_size=1, rank=rank, world_size=ranks) for rank in range(ranks)]
     keys = [key for key, _ in texts(23)][:cap]
-    assert sorted(batch["keys"] for stream in streams for batch in stream.validation(4, cap)) == [keys[i : i + 4] for i in range(0, len(keys), 4)]
+    assert sorted(batch["keys"] for stream in streams for batch in stream.validation(4, cap)) == [
+        keys[i : i + 4] for i in range(0, len(keys), 4)
+    ]
 
 
 def test_holdout_keeps_the_rows_of_one_picture_on_one_side(tmp_path):
-    rows = [{"id": f"{picture}-{n}", "image": f"{picture}.jpg", "caption": "x"} for picture in range(100) for n in range(3)]
+    rows = [
+        {"id": f"{picture}-{n}", "image": f"{picture}.jpg", "caption": "x"} for picture in range(100) for n in range(3)
+    ]
     config = config_of(SourceConfig(str(files.write_jsonl(tmp_path / "rows.jsonl", rows)), holdout=0.2))
     held = keys_of(Stream(config, Keys(), seed=0, batch_size=3).validation(5))
     trained = set(keys_of(read(config, 400)[0]))
@@ -184,10 +217,16 @@ def test_changed_files_refuse_a_resume(write_source):
 @pytest.mark.parametrize("workers", [0, 2])
 def test_bad_samples_are_counted_logged_and_limited(tmp_path, caplog, workers):
     def source(name, is_bad):
-        return files.write_jsonl(tmp_path / name, [{"id": f"row{i}", "caption": "bad" if is_bad(i) else "ok"} for i in range(300)])
+        return files.write_jsonl(
+            tmp_path / name, [{"id": f"row{i}", "caption": "bad" if is_bad(i) else "ok"} for i in range(300)]
+        )
 
     batches, state = read(config_of(source("few.jsonl", lambda i: i == 7), lanes=2, num_workers=workers), 100)
-    assert "row7" not in keys_of(batches) and "source few, sample 'row7'" in caplog.text and "few.jsonl line 8" in caplog.text
+    assert (
+        "row7" not in keys_of(batches)
+        and "source few, sample 'row7'" in caplog.text
+        and "few.jsonl line 8" in caplog.text
+    )
     assert sum(cursor["tallies"].get("skipped/marked_bad", 0) for cursor in state["cursors"].values()) == 1
     with pytest.raises(DataError, match=r"(?s)max_skipped\.rate.*marked_bad"):
         read(config_of(source("half.jsonl", lambda i: i % 2), num_workers=workers), 100)

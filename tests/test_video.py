@@ -27,13 +27,23 @@ FORMATS = [
 
 
 def clip_of(value, sampling, rng=None, limits=None, **options):
-    return read_video(str(value) if isinstance(value, os.PathLike) else value, Sample("", {}, ""), sampling, limits or Limits(), rng, **options)
+    return read_video(
+        str(value) if isinstance(value, os.PathLike) else value,
+        Sample("", {}, ""),
+        sampling,
+        limits or Limits(),
+        rng,
+        **options,
+    )
 
 
 def full_decode(path):
     with av.open(str(path)) as container:
         frames = list(container.decode(video=0))
-    pictures = [np.rot90(frame.reformat(format="rgb24", interpolation="BICUBIC").to_ndarray(), frame.rotation // 90) for frame in frames]
+    pictures = [
+        np.rot90(frame.reformat(format="rgb24", interpolation="BICUBIC").to_ndarray(), frame.rotation // 90)
+        for frame in frames
+    ]
     return np.array(sorted(frame.time for frame in frames)) - frames[0].time, pictures
 
 
@@ -50,8 +60,16 @@ def test_sampled_frames_and_times_equal_a_full_decode(tmp_path, suffix, codec, o
     times, pictures = full_decode(path)
     path = path.rename(tmp_path / "misnamed.jpg")
     assert indices_in(clip_of(path, FrameSampling(8)), times, pictures) == [7, 22, 37, 52, 67, 82, 97, 112]
-    assert indices_in(clip_of(path.read_bytes(), FrameSampling(4, start=6.0, end=8.0)), times, pictures) == [62, 67, 72, 77]
-    assert len(clip_of(path, FrameSampling(99, fps=0.5)).times) == 6 and clip_of(path, FrameSampling(3, fps=2)).times[-1] > 9
+    assert indices_in(clip_of(path.read_bytes(), FrameSampling(4, start=6.0, end=8.0)), times, pictures) == [
+        62,
+        67,
+        72,
+        77,
+    ]
+    assert (
+        len(clip_of(path, FrameSampling(99, fps=0.5)).times) == 6
+        and clip_of(path, FrameSampling(3, fps=2)).times[-1] > 9
+    )
     for seed in range(6):
         indices = indices_in(clip_of(path, FrameSampling(5), random.Random(seed)), times, pictures)
         assert [index // 24 for index in indices] == [0, 1, 2, 3, 4]
@@ -85,6 +103,10 @@ def test_a_frame_folder_is_in_numeric_order_and_honours_the_range(tmp_path):
     for value in (tmp_path, [str(tmp_path / f"frame{index}.png") for index in range(20)]):
         clip = clip_of(value, FrameSampling(2, start=4, end=8), folder_fps=2)
         assert clip.frames[:, 0, 0, 0].tolist() == [10, 14] and clip.times == [5, 7]
+
+
+def test_a_picture_under_a_video_s_name_is_a_clip_of_one_frame():
+    assert clip_of(files.jpeg(0), FrameSampling(2)).frames.shape == (2, 32, 48, 3)
 
 
 def test_broken_videos_are_skipped_with_their_name(tmp_path):

@@ -55,7 +55,11 @@ def stock_logits(model, recipe, rows, folder):
 def test_loss_and_gradients_equal_stock_transformers_on_padded_rows(parts, corpus, caplog, family, options):
     settings, rows = model_settings(parts, family), STILLS if family == "smolvlm" else ROWS
     recipe, task = build(settings, "loss.chunk_tokens=5", *options)
-    stock = build(settings, "model.flat_rows=false")[1].model if isinstance(settings, dict) else hf.AutoModelForImageTextToText.from_pretrained(settings)
+    stock = (
+        build(settings, "model.flat_rows=false")[1].model
+        if isinstance(settings, dict)
+        else hf.AutoModelForImageTextToText.from_pretrained(settings)
+    )
     pads = family in ("qwen3_5", "qwen4")
     assert task.flat == (not pads and "model.flat_rows=false" not in options)
     assert ("trains on padded rows" in caplog.text) == (pads and "model.flat_rows=false" not in options)
@@ -63,7 +67,9 @@ def test_loss_and_gradients_equal_stock_transformers_on_padded_rows(parts, corpu
     batch, inputs = batch_of(recipe, rows, corpus), stock_inputs(recipe, rows, corpus)
     assert torch.equal(inputs["input_ids"][inputs["attention_mask"].bool()], batch["host"]["input_ids"])
     labels = pad_sequence(batch["host"]["labels"].split(batch["host"]["lengths"]), batch_first=True, padding_value=-100)
-    expected = stock.train()(**inputs, labels=labels, **({"output_router_logits": True} if "moe" in family else {})).loss
+    expected = stock.train()(
+        **inputs, labels=labels, **({"output_router_logits": True} if "moe" in family else {})
+    ).loss
     terms = task.train()(batch)
     loss = sum(term.weight * term.sum / sum(batch["counts"][term.per]) for term in terms.values())
     assert ("router" in terms) == ("moe" in family) and loss.item() == pytest.approx(expected.item(), abs=1e-5)
@@ -76,7 +82,10 @@ def test_loss_and_gradients_equal_stock_transformers_on_padded_rows(parts, corpu
 @pytest.mark.parametrize("family", [*REAL_TEMPLATES, "smolvlm", "siglip"])
 def test_changing_one_sample_leaves_the_others_logits_unchanged(parts, corpus, family):
     recipe, task = build(model_settings(parts, family))
-    batches = [batch_of(recipe, [ROWS[0], middle, ROWS[2]], corpus) for middle in (ROWS[1], chat(["picture.jpg", "Something else"], "green"))]
+    batches = [
+        batch_of(recipe, [ROWS[0], middle, ROWS[2]], corpus)
+        for middle in (ROWS[1], chat(["picture.jpg", "Something else"], "green"))
+    ]
     before, after = (our_logits(task, batch).split(batch["host"]["lengths"]) for batch in batches)
     for row in (0, 2):
         torch.testing.assert_close(before[row], after[row], atol=2e-6, rtol=0)
@@ -93,21 +102,43 @@ def test_the_qwen_fast_path_never_reads_from_the_device(parts, corpus, family):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 3e-2), (torch.float16, 3e-3)])
 def test_the_chunked_loss_equals_full_logits_and_sums_in_fp32(dtype, tolerance):
-    head, hidden, labels = torch.nn.Linear(16, 300, bias=False), torch.randn(900, 16, requires_grad=True), torch.randint(300, (900,))
+    head, hidden, labels = (
+        torch.nn.Linear(16, 300, bias=False),
+        torch.randn(900, 16, requires_grad=True),
+        torch.randint(300, (900,)),
+    )
     expected = F.cross_entropy(head(hidden), labels, reduction="sum")
     with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
         total, each = cross_entropy(hidden, labels, head, 128)
-    assert total.dtype == torch.float32 and total.item() == pytest.approx(expected.item(), rel=2e-4) == each.sum().item()
-    for ours, theirs in zip(*(torch.autograd.grad(0.1 * loss, (hidden, head.weight)) for loss in (total, expected)), strict=True):
+    assert (
+        total.dtype == torch.float32 and total.item() == pytest.approx(expected.item(), rel=2e-4) == each.sum().item()
+    )
+    for ours, theirs in zip(
+        *(torch.autograd.grad(0.1 * loss, (hidden, head.weight)) for loss in (total, expected)), strict=True
+    ):
         torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "qwen3_5", "smolvlm", "siglip"])
 def test_the_export_generates_with_stock_transformers_what_validation_did(parts, corpus, tmp_path, family):
     settings = model_settings(parts, family)
-    model = [f"model.{key}={value}" for key, value in ({"name": None, **settings} if isinstance(settings, dict) else {"name": settings}).items()]
-    jobs.train("vlm", tmp_path, corpus / "shards", *(word.replace("=None", "=null") for word in model), "train.steps=2", "data.max_pixels=1024", "data.frames=4")
-    stock, processor = hf.AutoModelForImageTextToText.from_pretrained(tmp_path / "export"), hf.AutoProcessor.from_pretrained(tmp_path / "export")
+    model = [
+        f"model.{key}={value}"
+        for key, value in ({"name": None, **settings} if isinstance(settings, dict) else {"name": settings}).items()
+    ]
+    jobs.train(
+        "vlm",
+        tmp_path,
+        corpus / "shards",
+        *(word.replace("=None", "=null") for word in model),
+        "train.steps=2",
+        "data.max_pixels=1024",
+        "data.frames=4",
+    )
+    stock, processor = (
+        hf.AutoModelForImageTextToText.from_pretrained(tmp_path / "export"),
+        hf.AutoProcessor.from_pretrained(tmp_path / "export"),
+    )
     recipe, task = build(settings, "data.max_pixels=1024", "metrics.max_new_tokens=4")
     find_checkpoint(tmp_path).load_weights(task)
     assert recipe.chat.stop_id in stock.generation_config.eos_token_id
@@ -117,10 +148,19 @@ def test_the_export_generates_with_stock_transformers_what_validation_did(parts,
         batch = batch_of(recipe, STILLS, corpus)
         ours = [row["prediction"] for row in task.eval().evaluate(batch, True)[1]["predictions"]]
         recipe.processor = processor  # from here on, only what the export holds
-        torch.testing.assert_close(stock_logits(stock, recipe, STILLS, corpus), our_logits(task, batch), atol=1e-5, rtol=0)
+        torch.testing.assert_close(
+            stock_logits(stock, recipe, STILLS, corpus), our_logits(task, batch), atol=1e-5, rtol=0
+        )
     messages = copy.deepcopy(STILLS[0]["messages"][:-1])
     messages[1]["content"][0]["image"] = str(corpus / "picture.jpg")
-    inputs = processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt", **({"enable_thinking": False} if family == "qwen3_5" else {}))
+    inputs = processor.apply_chat_template(
+        messages,
+        add_generation_prompt=True,
+        tokenize=True,
+        return_dict=True,
+        return_tensors="pt",
+        **({"enable_thinking": False} if family == "qwen3_5" else {}),
+    )
     answer = stock.generate(**inputs, max_new_tokens=4, do_sample=False)[0, inputs["input_ids"].shape[1] :]
     assert processor.decode(answer, skip_special_tokens=True).strip() == ours[0]
 
@@ -128,11 +168,21 @@ def test_the_export_generates_with_stock_transformers_what_validation_did(parts,
 @pytest.mark.parametrize("kind", ["merged", "adapter"])
 def test_a_lora_export_gives_the_trained_logits(parts, corpus, tmp_path, kind):
     base, lora = parts.qwen("qwen3_vl"), f"model.lora={{rank: 4, export: {kind}}}"
-    jobs.train("vlm", tmp_path, corpus / "shards", f"model.name={base}", lora, "optimizer.part_lr.vision=0", "optimizer.lr=1e-2")
+    jobs.train(
+        "vlm",
+        tmp_path,
+        corpus / "shards",
+        f"model.name={base}",
+        lora,
+        "optimizer.part_lr.vision=0",
+        "optimizer.lr=1e-2",
+    )
     recipe, task = build(base, lora)
     before = {name: tensor.clone() for name, tensor in task.state_dict().items()}
     find_checkpoint(tmp_path).load_weights(task)
-    assert {task.part_of(name) for name, tensor in task.state_dict().items() if not torch.equal(tensor, before[name])} == {"lora", "connector"}
+    assert {
+        task.part_of(name) for name, tensor in task.state_dict().items() if not torch.equal(tensor, before[name])
+    } == {"lora", "connector"}
     assert (tmp_path / "export/adapter_model.safetensors").exists() == (kind == "adapter")
     expected = our_logits(task.eval(), batch_of(recipe, ROWS, corpus))
     for model in (hf.AutoModelForImageTextToText.from_pretrained(tmp_path / "export"), load_vlm(tmp_path)[0]):
@@ -145,9 +195,15 @@ def test_an_assembled_model_starts_with_its_language_model_s_logits(parts, corpu
     language, batch = hf.AutoModelForCausalLM.from_pretrained(parts.language), batch_of(recipe, ROWS[1:2], corpus)
     plain = [{"role": message["role"], "content": message["content"][0]["text"]} for message in ROWS[1]["messages"]]
     ids = hf.AutoTokenizer.from_pretrained(parts.language).apply_chat_template(plain, return_tensors="pt")["input_ids"]
-    assert type(task.model) is hf.LlavaOnevisionForConditionalGeneration and torch.equal(ids[0], batch["host"]["input_ids"])
-    torch.testing.assert_close(our_logits(task, batch)[:, : language.config.vocab_size], language(ids).logits[0], atol=1e-6, rtol=0)
-    assert target_of(recipe, example_of(recipe, ROWS[1], corpus)) == "yes<|im_end|>no<|im_end|>"  # although pad equals EOS
+    assert type(task.model) is hf.LlavaOnevisionForConditionalGeneration and torch.equal(
+        ids[0], batch["host"]["input_ids"]
+    )
+    torch.testing.assert_close(
+        our_logits(task, batch)[:, : language.config.vocab_size], language(ids).logits[0], atol=1e-6, rtol=0
+    )
+    assert (
+        target_of(recipe, example_of(recipe, ROWS[1], corpus)) == "yes<|im_end|>no<|im_end|>"
+    )  # although pad equals EOS
 
 
 def test_a_language_model_without_a_template_gets_a_plain_one(parts, corpus):
@@ -156,7 +212,10 @@ def test_a_language_model_without_a_template_gets_a_plain_one(parts, corpus):
         recipe_for(settings)
     recipe = recipe_for(settings, "model.template={media_start: <Img>, media_end: </Img>}")[0]
     example = example_of(recipe, ROWS[0], corpus)
-    assert text_of(recipe, example).replace("<image>", "") == "Be brief. ###Human: <Img></Img>What is it? ###Assistant: a red circle <|im_end|>"
+    assert (
+        text_of(recipe, example).replace("<image>", "")
+        == "Be brief. ###Human: <Img></Img>What is it? ###Assistant: a red circle <|im_end|>"
+    )
     assert target_of(recipe, example) == " a red circle <|im_end|>"
     assert example["input_ids"] == stock_inputs(recipe, ROWS[:1], corpus)["input_ids"][0].tolist()
 
@@ -171,7 +230,15 @@ def test_clips_of_different_lengths_share_a_batch(parts, corpus):
 
 def test_a_rate_of_zero_freezes_a_part_and_bf16_keeps_trained_weights_in_fp32(parts, corpus, tmp_path):
     base = parts.qwen("qwen3_vl")
-    rows = jobs.train("vlm", tmp_path, corpus / "shards", f"model.name={base}", "optimizer.part_lr={vision: 0, connector: 0.01}", "train.precision=bf16", "optimizer.schedule=constant")
+    rows = jobs.train(
+        "vlm",
+        tmp_path,
+        corpus / "shards",
+        f"model.name={base}",
+        "optimizer.part_lr={vision: 0, connector: 0.01}",
+        "train.precision=bf16",
+        "optimizer.schedule=constant",
+    )
     assert (rows[-1]["lr/connector"], rows[-1]["lr/language"]) == (0.01, 0.001) and "lr/vision" not in rows[-1]
     before, after = load_file(f"{base}/model.safetensors"), load_file(tmp_path / "export/model.safetensors")
     for name, tensor in after.items():
@@ -181,17 +248,30 @@ def test_a_rate_of_zero_freezes_a_part_and_bf16_keeps_trained_weights_in_fp32(pa
 
 
 def test_a_wrong_model_name_is_one_clear_error(parts):
-    for name, message in (("./gone", "does not exist"), ("nobody/nothing", "cannot load"), (parts.language, "takes no images"), ("tiny://gpt", "families")):
+    for name, message in (
+        ("./gone", "does not exist"),
+        ("nobody/nothing", "cannot load"),
+        (parts.language, "takes no images"),
+        ("tiny://gpt", "families"),
+    ):
         with pytest.raises(ModelError, match=message):
             recipe_for(name)
 
 
 def test_caption_scores_equal_pycocoevalcap(corpus):
-    captions = [row["QA"][0]["a"] for name in ("text", "media") for row in map(json.loads, (corpus / f"{name}.jsonl").open())]
+    captions = [
+        row["QA"][0]["a"] for name in ("text", "media") for row in map(json.loads, (corpus / f"{name}.jsonl").open())
+    ]
     references = [captions[index : index + 3] for index in range(0, 36, 3)]
     predictions = [f"{texts[0].title()}, {texts[1][:9]}." for texts in references]
     truth = {i: [" ".join(split_words(text)) for text in texts] for i, texts in enumerate(references)}
     guess = {i: [" ".join(split_words(text))] for i, text in enumerate(predictions)}
-    expected = {"bleu4": Bleu(4).compute_score(truth, guess, verbose=0)[0][3], "rouge_l": Rouge().compute_score(truth, guess)[0], "cider": Cider().compute_score(truth, guess)[0]}
-    assert min(expected.values()) > 0.1 and caption_scores(predictions, references) == pytest.approx(expected | {"exact_match": 0}, abs=1e-6)
+    expected = {
+        "bleu4": Bleu(4).compute_score(truth, guess, verbose=0)[0][3],
+        "rouge_l": Rouge().compute_score(truth, guess)[0],
+        "cider": Cider().compute_score(truth, guess)[0],
+    }
+    assert min(expected.values()) > 0.1 and caption_scores(predictions, references) == pytest.approx(
+        expected | {"exact_match": 0}, abs=1e-6
+    )
     assert caption_scores(["A  cat.", "a dog"], [["x", "a cat"], ["a dog too"]])["exact_match"] == 0.5

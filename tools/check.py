@@ -44,13 +44,28 @@ class _Describing(Recipe):
     def _describe(self, example: Example) -> Example:
         view, self.pictures = self.recipe.preview(example), self.pictures - 1
         media = [
-            {"kind": item["kind"], "width": item["size"][0], "height": item["size"][1], "times": item.get("times") or []}
-            | {"frames": [small_jpeg(frame) for frame in item["frames"]] if self.pictures >= 0 else [], "seen_as": item["frames"].shape[:1:-1]}
+            {
+                "kind": item["kind"],
+                "width": item["size"][0],
+                "height": item["size"][1],
+                "times": item.get("times") or [],
+            }
+            | {
+                "frames": [small_jpeg(frame) for frame in item["frames"]] if self.pictures >= 0 else [],
+                "seen_as": item["frames"].shape[:1:-1],
+            }
             for item in view["media"]
         ]
         text = view.get("text", "".join(piece for piece, _ in view["pieces"]))
         target = view.get("target", "".join(piece for piece, trained in view["pieces"] if trained))
-        return {"text": text, "target": target, "media": media, "pieces": view["pieces"], "notes": example.get("notes", []), "tokens": example["counts"]["tokens"]}
+        return {
+            "text": text,
+            "target": target,
+            "media": media,
+            "pieces": view["pieces"],
+            "notes": example.get("notes", []),
+            "tokens": example["counts"]["tokens"],
+        }
 
 
 def read_samples(stream: Stream, train: bool, wanted: int | None, keep_text: bool) -> tuple[list[Example], list[Skip]]:
@@ -68,9 +83,15 @@ def read_samples(stream: Stream, train: bool, wanted: int | None, keep_text: boo
                 skips += batch["skips"]
                 for sample in batch.get("described", [])[: quota and quota - mine]:
                     mine += 1
-                    kept = sample if mine <= pictures or keep_text else {name: sample[name] for name in ("source", "notes", "tokens")}
+                    kept = (
+                        sample
+                        if mine <= pictures or keep_text
+                        else {name: sample[name] for name in ("source", "notes", "tokens")}
+                    )
                     samples.append(kept | {"on_page": mine <= pictures})
-                if mine == quota or (not mine and quota and sum(s.source == source.name for s in skips) >= stream.config.max_skipped.run):
+                if mine == quota or (
+                    not mine and quota and sum(s.source == source.name for s in skips) >= stream.config.max_skipped.run
+                ):
                     break
     return samples, skips
 
@@ -86,14 +107,33 @@ def loader_speed(stream: Stream, samples: int) -> float:
 
 def summary(stream: Stream, config: Any, samples: list[Example], skips: list[Skip]) -> list[str]:
     train = config.train
-    total = train.steps * train.global_batch_size if train.steps is not None else round((train.epochs or 0) * stream.epoch_size())
+    total = (
+        train.steps * train.global_batch_size
+        if train.steps is not None
+        else round((train.epochs or 0) * stream.epoch_size())
+    )
     lines = stream.describe(total).splitlines()
-    lines.append(f"read {len(samples)} samples: " + ", ".join(f"{n} from {name}" for name, n in Counter(s["source"] for s in samples).items()))
-    for title, counts in (("skipped", Counter(skip.reason for skip in skips)), ("shortened", Counter(n for s in samples for n in s["notes"]))):
-        lines.append(f"{title} {counts.total()}" + ": " * bool(counts) + ", ".join(f"{n} {reason}" for reason, n in counts.most_common()))
+    lines.append(
+        f"read {len(samples)} samples: "
+        + ", ".join(f"{n} from {name}" for name, n in Counter(s["source"] for s in samples).items())
+    )
+    for title, counts in (
+        ("skipped", Counter(skip.reason for skip in skips)),
+        ("shortened", Counter(n for s in samples for n in s["notes"])),
+    ):
+        lines.append(
+            f"{title} {counts.total()}"
+            + ": " * bool(counts)
+            + ", ".join(f"{n} {reason}" for reason, n in counts.most_common())
+        )
     if samples:
         lengths = np.percentile([sample["tokens"] for sample in samples], [0, 50, 90, 99, 100])
-        lines.append("tokens a sample: " + ", ".join(f"{name} {n:.0f}" for name, n in zip(("min", "median", "p90", "p99", "max"), lengths, strict=True)))
+        lines.append(
+            "tokens a sample: "
+            + ", ".join(
+                f"{name} {n:.0f}" for name, n in zip(("min", "median", "p90", "p99", "max"), lengths, strict=True)
+            )
+        )
     return lines
 
 
@@ -104,14 +144,24 @@ def main() -> None:
     parser.add_argument("--samples", type=int, default=256, metavar="N", help="how many samples to read (default 256)")
     parser.add_argument("--full", action="store_true", help="read one whole pass, and list every bad row")
     parser.add_argument("--split", choices=("train", "val"), default="train")
-    parser.add_argument("--json", action="store_true", help="print the samples and skip counts as JSON, and nothing else")
-    parser.add_argument("--html", type=Path, help="where the page goes (default: check.html in the run folder; none with --json)")
+    parser.add_argument(
+        "--json", action="store_true", help="print the samples and skip counts as JSON, and nothing else"
+    )
+    parser.add_argument(
+        "--html", type=Path, help="where the page goes (default: check.html in the run folder; none with --json)"
+    )
     arguments = parser.parse_intermixed_args()
     if arguments.samples < 1:
         parser.error("--samples must be at least 1; --full reads everything")
     script, config = open_config(arguments.config, arguments.overrides)
     logging.getLogger("triptych.skipped").disabled = True  # all of them are listed below
-    stream = Stream(config.data, script.build_recipe(config), seed=config.seed, batch_size=config.train.micro_batch_size, probe=False)
+    stream = Stream(
+        config.data,
+        script.build_recipe(config),
+        seed=config.seed,
+        batch_size=config.train.micro_batch_size,
+        probe=False,
+    )
     train = arguments.split == "train"
     if not (stream.train if train else stream.validates):
         raise DataError(f"data.{arguments.split} lists no source")
@@ -122,7 +172,11 @@ def main() -> None:
     if arguments.json:
         rows = [
             {name: sample[name] for name in ("key", "source", "text", "target")}
-            | {"media": [{name: item[name] for name in ("kind", "width", "height", "times")} for item in sample["media"]]}
+            | {
+                "media": [
+                    {name: item[name] for name in ("kind", "width", "height", "times")} for item in sample["media"]
+                ]
+            }
             for sample in samples
         ]
         print(json.dumps({"samples": rows, "skipped": Counter(skip.reason for skip in skips)}))
@@ -137,11 +191,17 @@ def main() -> None:
     if not arguments.json:
         print("\n".join(lines))
         if train:
-            lines.append(f"loader: {loader_speed(stream, min(len(samples), _TIMED_SAMPLES)):.0f} samples/s with {stream.workers} workers")
+            lines.append(
+                f"loader: {loader_speed(stream, min(len(samples), _TIMED_SAMPLES)):.0f} samples/s with {stream.workers} workers"
+            )
             print(lines[-1])
     page = arguments.html or Path(config.output_dir) / "check.html"
     page.parent.mkdir(parents=True, exist_ok=True)
-    page.write_text(render_page(arguments.config, lines, [s for s in samples if s["on_page"]], skips), encoding="utf-8", errors="replace")
+    page.write_text(
+        render_page(arguments.config, lines, [s for s in samples if s["on_page"]], skips),
+        encoding="utf-8",
+        errors="replace",
+    )
     print(f"samples as the model sees them: {page}", file=sys.stderr)
 
 

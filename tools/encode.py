@@ -33,7 +33,9 @@ def main() -> None:
     parser.add_argument("model", help="a tokenizer: an export, a run folder or a .pt file")
     parser.add_argument("source")
     parser.add_argument("output", type=Path)
-    parser.add_argument("overrides", nargs="*", metavar="key=value", help="such as data.image_size=256 or data.train.0.split=val")
+    parser.add_argument(
+        "overrides", nargs="*", metavar="key=value", help="such as data.image_size=256 or data.train.0.split=val"
+    )
     parser.add_argument("--shard-size", type=int, default=10_000)
     parser.add_argument("--overwrite", action="store_true", help="replace earlier shards in OUTPUT")
     arguments = parser.parse_intermixed_args()

@@ -20,9 +20,15 @@ from .jobs import open_trained, parser_for, split_overrides
 
 def main() -> None:
     parser = parser_for("evaluate", __doc__)
-    parser.add_argument("model", help="an export, a run or checkpoint folder, a VLM's Hub name, or a tokenizer's .pt file")
-    parser.add_argument("words", nargs="*", metavar="SOURCE | key=value", help="sources, and overrides such as eval.max_samples=500")
-    parser.add_argument("--output", type=Path, default=Path("evaluation"), help="for metrics.json, predictions.jsonl and samples.png")
+    parser.add_argument(
+        "model", help="an export, a run or checkpoint folder, a VLM's Hub name, or a tokenizer's .pt file"
+    )
+    parser.add_argument(
+        "words", nargs="*", metavar="SOURCE | key=value", help="sources, and overrides such as eval.max_samples=500"
+    )
+    parser.add_argument(
+        "--output", type=Path, default=Path("evaluation"), help="for metrics.json, predictions.jsonl and samples.png"
+    )
     arguments = parser.parse_intermixed_args()
     paths, overrides = split_overrides(arguments.words)
     whole_set = ["eval.max_samples=null", f"eval.generate_samples={sys.maxsize}"]
@@ -36,7 +42,9 @@ def main() -> None:
     if not stream.validates:
         raise RunError("name a source to evaluate on: this model's run had no validation data")
     precision = launcher_precision() or (config.train.precision if ranks.device.type == "cuda" else None) or "fp32"
-    figures, records = validate(Parallel(model.requires_grad_(False), Layout(precision=precision), ranks), stream, config)
+    figures, records = validate(
+        Parallel(model.requires_grad_(False), Layout(precision=precision), ranks), stream, config
+    )
     ranks.close()
     if ranks.is_main:
         arguments.output.mkdir(parents=True, exist_ok=True)

@@ -11,8 +11,15 @@ from .jobs import parser_for, script_of, split_overrides
 def main() -> None:
     parser = parser_for("export", __doc__)
     parser.add_argument("checkpoint", help="a checkpoint folder, or a run folder for its newest")
-    parser.add_argument("words", nargs="*", metavar="OUTPUT | key=value", help="default: the run's export/. Overrides such as model.lora.export=adapter")
-    parser.add_argument("--push", metavar="OWNER/NAME", help="upload to this Hub repository, with the token of `hf auth login`")
+    parser.add_argument(
+        "words",
+        nargs="*",
+        metavar="OUTPUT | key=value",
+        help="default: the run's export/. Overrides such as model.lora.export=adapter",
+    )
+    parser.add_argument(
+        "--push", metavar="OWNER/NAME", help="upload to this Hub repository, with the token of `hf auth login`"
+    )
     parser.add_argument("--public", action="store_true", help="make a new repository public")
     arguments = parser.parse_intermixed_args()
     outputs, overrides = split_overrides(arguments.words)
@@ -33,7 +40,9 @@ def main() -> None:
         except Exception as error:
             if not type(error).__module__.startswith(("huggingface_hub", "http")):
                 raise
-            raise RunError(f"{folder} is written, but the Hub did not take it: {error}. Has `hf auth login` been run?") from None
+            raise RunError(
+                f"{folder} is written, but the Hub did not take it: {error}. Has `hf auth login` been run?"
+            ) from None
         print(f"pushed to {repository}")
 
 

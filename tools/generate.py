@@ -14,9 +14,8 @@ from typing import Any
 import torch
 from PIL import Image
 
-from data.files import is_url
-from data.images import is_still_picture
-from data.media import read_media
+from data.files import is_url, open_shard
+from data.images import looks_like_picture
 from data.recipe import make_batch
 from data.sample import Sample
 from data.settings import SourceConfig
@@ -27,8 +26,7 @@ from .jobs import Trained, open_trained, parser_for, split_overrides
 
 
 def answer(trained: Trained, media: list[str], prompt: str | None, device: torch.device) -> str:
-    kinds = ["video" if Path(path).is_dir() or not is_still_picture(read_media(path, trained.config.data.limits)) else "image" for path in media]
-    parts = [{"type": kind, kind: path} for kind, path in zip(kinds, media, strict=True)]
+    parts = [{"type": _kind_of(path, trained.config.data.limits.network_tries), "path": path} for path in media]
     if not media and not prompt:
         raise RunError("give an image or a video, or a --prompt")
     parts.append({"type": "text", "text": prompt or _settings(trained).prompts[0]})
@@ -55,9 +53,18 @@ def fill(trained: Trained, media: list[str], prompt: str | None, device: torch.d
     if len(media) != trained.recipe.images:
         raise RunError("give one image" if trained.recipe.images else "this model reads text only")
     images = trained.recipe.picture(_sample(trained, {"image": media[0]}))["image"][None].to(device) if media else None
-    ids = tokenizer(prompt, return_tensors="pt", truncation=True, max_length=trained.config.data.max_length).input_ids.to(device)
+    ids = tokenizer(
+        prompt, return_tensors="pt", truncation=True, max_length=trained.config.data.max_length
+    ).input_ids.to(device)
     guesses = trained.model.model(ids, images=images).argmax(-1)
     return tokenizer.decode(torch.where(ids == tokenizer.mask_token_id, guesses, ids)[0], skip_special_tokens=True)
+
+
+def _kind_of(path: str, tries: int) -> str:
+    if Path(path).is_dir():
+        return "video"
+    with open_shard(path, tries) as file:
+        return "image" if looks_like_picture(file.read(16)) else "video"
 
 
 def _source(trained: Trained) -> SourceConfig:
@@ -86,9 +93,16 @@ def _batch(trained: Trained, fields: dict[str, Any], device: torch.device) -> di
 def main() -> None:
     parser = parser_for("generate", __doc__)
     parser.add_argument("model", help="an export, or a run or checkpoint folder")
-    parser.add_argument("words", nargs="*", metavar="MEDIA | key=value", help="files or URLs, and overrides such as metrics.max_new_tokens=200")
+    parser.add_argument(
+        "words",
+        nargs="*",
+        metavar="MEDIA | key=value",
+        help="files or URLs, and overrides such as metrics.max_new_tokens=200",
+    )
     parser.add_argument("--prompt", help="the question, or the text with masks")
-    parser.add_argument("--output", type=Path, default=Path("reconstruction.png"), help="where a tokenizer's picture goes")
+    parser.add_argument(
+        "--output", type=Path, default=Path("reconstruction.png"), help="where a tokenizer's picture goes"
+    )
     arguments = parser.parse_intermixed_args()
     media, overrides = split_overrides(arguments.words)
     if missing := [path for path in media if not is_url(path) and not Path(path).exists()]:

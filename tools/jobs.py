@@ -33,13 +33,17 @@ def script_of(task: str) -> Any:
 
 def parser_for(name: str, description: str | None) -> argparse.ArgumentParser:
     program = f"triptych {name}" if "triptych" in sys.modules else f"python -m tools.{name}"
-    return argparse.ArgumentParser(program, description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    return argparse.ArgumentParser(
+        program, description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
 
 
 def split_overrides(words: Sequence[str]) -> tuple[list[str], list[str]]:
     """Paths, and `key=value` overrides."""
     is_override = [("=" in word and "/" not in word.partition("=")[0] and not Path(word).exists()) for word in words]
-    return tuple([word for word, flag in zip(words, is_override, strict=True) if flag == wanted] for wanted in (False, True))  # type: ignore[return-value]
+    return tuple(
+        [word for word, flag in zip(words, is_override, strict=True) if flag == wanted] for wanted in (False, True)
+    )  # type: ignore[return-value]
 
 
 def open_config(path: str, overrides: Sequence[str]) -> tuple[Any, Any]:
@@ -54,7 +58,9 @@ def open_config(path: str, overrides: Sequence[str]) -> tuple[Any, Any]:
                 raise
             problems.append(f"\n  as {script.Config.task}: {error}")
     if len(fitting) != 1:
-        raise RunError(f"{path} does not say which script it is for: add `task:` with one of {', '.join(TASKS)}{''.join(problems)}")
+        raise RunError(
+            f"{path} does not say which script it is for: add `task:` with one of {', '.join(TASKS)}{''.join(problems)}"
+        )
     return fitting[0]
 
 
@@ -73,7 +79,12 @@ def open_trained(path: str, overrides: Sequence[str]) -> Trained:
     values = exported_config(folder) or {"task": _foreign_task(folder)}
     script = script_of(values["task"])
     if values["task"] == "vlm":
-        loaded = {"name": str(folder) if folder.exists() else path, "vision_encoder": None, "language_model": None, "lora": None}
+        loaded = {
+            "name": str(folder) if folder.exists() else path,
+            "vision_encoder": None,
+            "language_model": None,
+            "lora": None,
+        }
         values["model"] = values.get("model", {}) | loaded | {"compile": False}
     elif values["task"] == "tokenizer":
         settings: TokenizerConfig = load_visual_tokenizer(folder).config

@@ -32,15 +32,24 @@ def rows(schema: Any, prefix: str = "") -> Iterator[str]:
 def key_tables() -> str:
     tables = {task: list(rows(script_of(task).Config)) for task in TASKS}
     common = [row for row in tables[TASKS[0]] if all(row in table for table in tables.values())]
-    sections = {"All scripts": common} | {f"train_{task}.py": [row for row in table if row not in common] for task, table in tables.items()}
-    return "\n".join(f"### {title}\n\n| Key | Default | Meaning |\n|---|---|---|\n" + "\n".join(table) + "\n" for title, table in sections.items())
+    sections = {"All scripts": common} | {
+        f"train_{task}.py": [row for row in table if row not in common] for task, table in tables.items()
+    }
+    return "\n".join(
+        f"### {title}\n\n| Key | Default | Meaning |\n|---|---|---|\n" + "\n".join(table) + "\n"
+        for title, table in sections.items()
+    )
 
 
 def _choices(kind: Any) -> list[str]:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin is typing.Literal:
         return list(arguments)
-    return [choice for part in arguments for choice in _choices(part)] if origin in (typing.Union, types.UnionType, list) else []
+    return (
+        [choice for part in arguments for choice in _choices(part)]
+        if origin in (typing.Union, types.UnionType, list)
+        else []
+    )
 
 
 def _comment(schema: Any, name: str) -> str:

@@ -53,7 +53,11 @@ def _sample(sample: dict[str, Any]) -> str:
 
 def _text(text: str) -> str:
     """A run of one media token is shown once, with its length."""
-    return re.sub(r"(&lt;[^\s&]+&gt;)\1{2,}", lambda run: f'{run[1]}<span class="run"> x {len(run[0]) // len(run[1])} </span>', escape(text))
+    return re.sub(
+        r"(&lt;[^\s&]+&gt;)\1{2,}",
+        lambda run: f'{run[1]}<span class="run"> x {len(run[0]) // len(run[1])} </span>',
+        escape(text),
+    )
 
 
 def _medium(item: dict[str, Any]) -> str:

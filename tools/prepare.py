@@ -46,7 +46,9 @@ class Catalogue:
 
     def __init__(self, path: Path, seed: int) -> None:
         self.seed, self.database = seed, sqlite3.connect(path)
-        self.database.executescript("PRAGMA journal_mode=OFF; CREATE TABLE rows (name, path, captions, label, grp, lot, place, key)")
+        self.database.executescript(
+            "PRAGMA journal_mode=OFF; CREATE TABLE rows (name, path, captions, label, grp, lot, place, key)"
+        )
 
     def add(self, item: Item) -> None:
         group = item.group or item.name
@@ -68,12 +70,18 @@ class Catalogue:
             CREATE TABLE val AS SELECT grp FROM rows GROUP BY grp ORDER BY {order} LIMIT {max(0, held)};
             CREATE TABLE clashes AS SELECT key FROM rows GROUP BY key HAVING COUNT(DISTINCT name) > 1;
         """)
-        rows = self.database.execute("SELECT name, path, captions, label, grp IN val, key, key IN clashes, place FROM rows ORDER BY place, name, rowid")
+        rows = self.database.execute(
+            "SELECT name, path, captions, label, grp IN val, key, key IN clashes, place FROM rows ORDER BY place, name, rowid"
+        )
         for _, same in itertools.groupby(rows, lambda row: row[0]):
             group = list(same)
             name, path, _, label, validates, key, clashes, place = group[0]
             captions = [text for row in group for caption in json.loads(row[2]) if (text := " ".join(caption.split()))]
-            yield "val" if validates else "train", f"{key}_{place:x}" if clashes else key, Item(name, Path(path), captions, label)
+            yield (
+                "val" if validates else "train",
+                f"{key}_{place:x}" if clashes else key,
+                Item(name, Path(path), captions, label),
+            )
 
     def close(self) -> None:
         self.database.close()
@@ -124,7 +132,9 @@ def prepare(arguments: argparse.Namespace, folder: Path, name: str) -> tuple[dic
         for item in tqdm(read_items(arguments.input, options), "listing", unit=" rows", disable=None, leave=False):
             skip(item.name, item.problem) if item.problem else catalogue.add(item)
         load = partial(load_media, max_side=arguments.max_side)
-        loaded = in_parallel(lambda sample: load(sample[2].path), catalogue.samples(arguments.val, arguments.val_last), arguments.workers)
+        loaded = in_parallel(
+            lambda sample: load(sample[2].path), catalogue.samples(arguments.val, arguments.val_last), arguments.workers
+        )
         for (split, key, item), outcome in tqdm(loaded, "writing", catalogue.count(), unit=" files", disable=None):
             try:
                 suffix, data = outcome.result()
@@ -134,7 +144,11 @@ def prepare(arguments: argparse.Namespace, folder: Path, name: str) -> tuple[dic
             kind = "video" if suffix in VIDEO_TYPES else "image"
             if split not in writers:
                 arrow = arguments.format == "arrow"
-                writer = ArrowWriter(folder / f"{name}_{split}.arrow", split, kind) if arrow else ShardWriter(folder / split, arguments.shard_size)
+                writer = (
+                    ArrowWriter(folder / f"{name}_{split}.arrow", split, kind)
+                    if arrow
+                    else ShardWriter(folder / split, arguments.shard_size)
+                )
                 writers[split] = stack.enter_context(writer)
             _write(writers[split], key, item, kind, suffix, data)
     if not writers:
@@ -159,28 +173,46 @@ def main() -> None:
     parser.add_argument("output", type=Path, help="gets train/ and val/ shards, or NAME_train.arrow and NAME_val.arrow")
     parser.add_argument("--format", choices=("wds", "arrow"), default="wds")
     parser.add_argument("--name", help="NAME of the Arrow files (default: the output folder's)")
-    parser.add_argument("--media", type=Path, help="the folder of the files that INPUT names (default: found beside it)")
+    parser.add_argument(
+        "--media", type=Path, help="the folder of the files that INPUT names (default: found beside it)"
+    )
     parser.add_argument("--media-column", help="the column or field with the file name: a name, or a number from 1")
     parser.add_argument("--text-column", help="the column or field with the caption")
     parser.add_argument("--encoding", help="of a table or ground truth that is not UTF-8 or UTF-16")
     split = parser.add_mutually_exclusive_group()
-    split.add_argument("--val", type=float, default=0.05, metavar="SHARE", help="the share of files that validate (default 0.05)")
+    split.add_argument(
+        "--val", type=float, default=0.05, metavar="SHARE", help="the share of files that validate (default 0.05)"
+    )
     split.add_argument("--val-last", type=int, metavar="N", help="instead, the last N files by sorted name")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--max-side", type=int, metavar="PIXELS", help="shrink larger images to this; videos are copied")
+    parser.add_argument(
+        "--max-side", type=int, metavar="PIXELS", help="shrink larger images to this; videos are copied"
+    )
     parser.add_argument("--shard-size", type=int, default=5000, metavar="SAMPLES")
     parser.add_argument("--workers", type=int, default=min(16, os.cpu_count() or 1))
     parser.add_argument("--overwrite", action="store_true", help="replace what an earlier call wrote to OUTPUT")
     arguments = parser.parse_args()
-    if not 0 <= arguments.val < 1 or (arguments.val_last or 0) < 0 or min(arguments.shard_size, arguments.workers, arguments.max_side or 1) < 1:
+    if (
+        not 0 <= arguments.val < 1
+        or (arguments.val_last or 0) < 0
+        or min(arguments.shard_size, arguments.workers, arguments.max_side or 1) < 1
+    ):
         parser.error("--val must be from 0 to below 1, and counts must be positive")
     name = arguments.name or arguments.output.resolve().name
-    patterns = [f"{name}_{{}}.arrow"] if arguments.format == "arrow" else ["{}/" + "[0-9]" * 5 + ".tar", "{}/shards.json"]
-    with staged(arguments.output, arguments.overwrite, [pattern.format(split) for pattern in patterns for split in ("train", "val")]) as folder:
+    patterns = (
+        [f"{name}_{{}}.arrow"] if arguments.format == "arrow" else ["{}/" + "[0-9]" * 5 + ".tar", "{}/shards.json"]
+    )
+    with staged(
+        arguments.output,
+        arguments.overwrite,
+        [pattern.format(split) for pattern in patterns for split in ("train", "val")],
+    ) as folder:
         counts, problems = prepare(arguments, folder, name)
         (arguments.output / "skipped.txt").unlink(missing_ok=True)
     for split, count in counts.items():
-        print(f"{split}: {count} samples in {arguments.output / (f'{name}_{split}.arrow' if arguments.format == 'arrow' else split)}")
+        print(
+            f"{split}: {count} samples in {arguments.output / (f'{name}_{split}.arrow' if arguments.format == 'arrow' else split)}"
+        )
     if problems:
         print(f"skipped: {problems}, listed in {arguments.output / 'skipped.txt'}")
 

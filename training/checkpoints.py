@@ -47,7 +47,14 @@ class Checkpoint:
         if any(".lora_" in key for key in unused):
             raise RunError(f"{self.path} has adapters that this model lacks: start from its export, which merges them")
         if missing or unused:
-            log.warning("%s lacks %d of the model's tensors %s and has %d others %s", self.path, len(missing), missing[:3], len(unused), unused[:3])
+            log.warning(
+                "%s lacks %d of the model's tensors %s and has %d others %s",
+                self.path,
+                len(missing),
+                missing[:3],
+                len(unused),
+                unused[:3],
+            )
         load_tensors(wanted, self.path)
 
 
@@ -55,7 +62,11 @@ def model_tensors(model: Model) -> dict[str, torch.Tensor]:
     """Weights and buffers under their checkpoint names. A tied weight appears once."""
     unique = {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
     # peft moves a weight under `base_layer`; without that, runs with and without adapters share their names.
-    return {f"model.{name}".replace(".base_layer.", "."): tensor for name, tensor in model.state_dict().items() if name in unique}
+    return {
+        f"model.{name}".replace(".base_layer.", "."): tensor
+        for name, tensor in model.state_dict().items()
+        if name in unique
+    }
 
 
 def list_checkpoints(folder: Path) -> list[Path]:
@@ -96,7 +107,9 @@ class Checkpoints:
             if self.ranks.is_main:
                 log.warning("checkpoint %s is damaged (%s); trying the one before", path, damage)
         if paths:
-            raise RunError(f"every checkpoint in {self.folder} is damaged; resume=false moves the run aside and starts anew")
+            raise RunError(
+                f"every checkpoint in {self.folder} is damaged; resume=false moves the run aside and starts anew"
+            )
         return None
 
     def save(self, tensors: dict[str, torch.Tensor], state: dict[str, Any]) -> None:

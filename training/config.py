@@ -88,7 +88,9 @@ def config_values(config: Any) -> dict[str, Any]:
 
 def redact(text: str) -> str:
     """Drop `user:password@` and the query from every URL."""
-    return re.sub(r"(https?://[^\s?]*)\?\S+", r"\1?***", re.sub(r"(\w://)[^/\s]+:[^/\s]*@|(https?://)[^/\s]+@", r"\1\2", text))
+    return re.sub(
+        r"(https?://[^\s?]*)\?\S+", r"\1?***", re.sub(r"(\w://)[^/\s]+:[^/\s]*@|(https?://)[^/\s]+@", r"\1\2", text)
+    )
 
 
 def changes(old: Any, new: Any, key: str = "", editable: bool = False) -> Iterator[tuple[str, bool]]:
@@ -135,6 +137,8 @@ def _apply(values: dict[str, Any], override: str) -> None:
         value = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))["value"]  # type: ignore[index,call-overload]
     except (yaml.YAMLError, OmegaConfBaseException):
         value = text
+    if isinstance(value, str | dict) and not text.startswith(("{", "'", '"')):
+        value = text  # a prompt may hold ": " or " #"
     node: Any = values
     *parents, last = key.split(".")
     for name in parents:
@@ -176,7 +180,9 @@ def _convert(kind: Any, value: Any, key: str, root: type) -> Any:
         value = _convert(arguments[0], value, key, root)
         low, high = arguments[1]
         if not (value >= low and (high is None or value <= high)):
-            raise RunError(f"{key} must be {f'at least {low}' if high is None else f'from {low} to {high}'}, not {value}")
+            raise RunError(
+                f"{key} must be {f'at least {low}' if high is None else f'from {low} to {high}'}, not {value}"
+            )
         return value
     if origin is Literal:
         if value not in arguments:

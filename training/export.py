@@ -63,7 +63,11 @@ def _model_card(checkpoint: Checkpoint, run: Path, usage: str) -> str:
     config, step = checkpoint.state["config"], checkpoint.state["step"]
     validated = [row for row in read_metrics(run / "metrics.jsonl", step) if "val/loss" in row]
     figures = validated[-1] if validated else {"step": step, **checkpoint.state["metrics"]}
-    table = [f"| {name} | {value:.4g} |" for name, value in figures.items() if name != "step" and "val/" in name and value is not None]
+    table = [
+        f"| {name} | {value:.4g} |"
+        for name, value in figures.items()
+        if name != "step" and "val/" in name and value is not None
+    ]
     sources = [
         f"- {split}: `{source['path']}`" + (f" (weight {source['weight']})" if source["weight"] else "")
         for split in ("train", "val")
@@ -76,7 +80,9 @@ def _model_card(checkpoint: Checkpoint, run: Path, usage: str) -> str:
         f"## Use\n\n```python\n{usage}\n```",
         "## Data\n\n" + "\n".join(sources),
         "## Metrics",
-        "\n".join([f"At step {figures['step']}:\n", "| Metric | Value |", "|---|---|", *table]) if table else "Not validated.",
+        "\n".join([f"At step {figures['step']}:\n", "| Metric | Value |", "|---|---|", *table])
+        if table
+        else "Not validated.",
         f"## Config\n\n```yaml\n{yaml.safe_dump(config, sort_keys=False, allow_unicode=True)}```",
     ]
     return "\n\n".join(sections) + "\n"

@@ -20,7 +20,11 @@ _REFUSED_WITH_FSDP = {
     "FSDP_VERSION": ("fsdp_version", ("2",), "set fsdp_version: 2"),
     "FSDP_RESHARD_AFTER_FORWARD": ("fsdp_reshard_after_forward", ("true", "false"), "use true or false"),
     "FSDP_OFFLOAD_PARAMS": ("fsdp_offload_params", ("false",), "shard over more processes"),
-    "FSDP_ACTIVATION_CHECKPOINTING": ("fsdp_activation_checkpointing", ("false",), "use model.activation_checkpointing"),
+    "FSDP_ACTIVATION_CHECKPOINTING": (
+        "fsdp_activation_checkpointing",
+        ("false",),
+        "use model.activation_checkpointing",
+    ),
     "FSDP_AUTO_WRAP_POLICY": ("fsdp_auto_wrap_policy", ("transformer_based_wrap",), "the model names its blocks"),
     "FSDP_TRANSFORMER_CLS_TO_WRAP": ("fsdp_transformer_layer_cls_to_wrap", (), "the model names its blocks"),
     "FSDP_IGNORED_MODULES": ("fsdp_ignored_modules", (), "the model names its blocks"),
@@ -98,5 +102,7 @@ def _env(variable: str) -> str:
 
 def _agree(key: str, configured: str | None, launched: str | None) -> str | None:
     if configured and launched and configured != launched:
-        raise RunError(f"the launcher asks for {launched} but {key} is {configured}: make them agree, or set {key}=null")
+        raise RunError(
+            f"the launcher asks for {launched} but {key} is {configured}: make them agree, or set {key}=null"
+        )
     return configured or launched

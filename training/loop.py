@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 import torch
 
@@ -48,6 +49,15 @@ def count_steps(run: Run, stream: Stream) -> int:
     if train.steps is not None:
         return train.steps
     return math.ceil((train.epochs or 0) * stream.epoch_size() / train.global_batch_size)
+
+
+def peak_memory(device: torch.device) -> int:
+    """Bytes allocated on a GPU, or resident in this process."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "linux":  # getrusage would count the process that this one was forked from
+        return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 class _Loop:
@@ -125,9 +135,7 @@ class _Loop:
 
     def _log(self, tally: Tally) -> None:
         window, seconds = self.window, self.window["seconds"]
-        on_gpu = self.ranks.device.type == "cuda"
-        rss = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        mine = (self.stream.tallies(), window["waited"], torch.cuda.max_memory_allocated() if on_gpu else rss)
+        mine = (self.stream.tallies(), window["waited"], peak_memory(self.ranks.device))
         tallies, waits, peaks = zip(*self.ranks.gather(mine), strict=True)
         values = tally.means(self.ranks) | self.stepper.optimizers.metrics() | sum(map(Counter, tallies), Counter())
         values |= {

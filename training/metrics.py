@@ -58,13 +58,17 @@ class MetricsLog:
         columns = min(4, len(panels))
         rows = math.ceil(len(panels) / columns)
         figure = Figure(figsize=(3.6 * columns, 2.7 * rows))
-        figure.subplots_adjust(left=0.2 / columns, right=0.98, bottom=0.18 / rows, top=1 - 0.12 / rows, hspace=0.45, wspace=0.28)
+        figure.subplots_adjust(
+            left=0.2 / columns, right=0.98, bottom=0.18 / rows, top=1 - 0.12 / rows, hspace=0.45, wspace=0.28
+        )
         for index, panel in enumerate(panels):
             axes = figure.add_subplot(rows, columns, index + 1, title=panel, xlabel="step")
             for name in (panel, "val/loss") if panel == "loss" else (panel,):
                 points = [(row["step"], row[name]) for row in self.rows if row.get(name) is not None]
                 if points:
-                    axes.plot(*zip(*points, strict=True), marker="o" if name.startswith("val/") else None, ms=3, label=name)
+                    axes.plot(
+                        *zip(*points, strict=True), marker="o" if name.startswith("val/") else None, ms=3, label=name
+                    )
             if len(axes.lines) > 1:
                 axes.legend()
         figure.savefig(self.folder / "curves.png", dpi=80)

@@ -68,7 +68,9 @@ class Parallel:
         light = self.dtype == torch.bfloat16 and self.model.half_weights
         for parameter in module.parameters():
             if parameter.is_floating_point() and not hasattr(parameter, "to_local"):
-                parameter.data = parameter.data.to(self.dtype if light and not parameter.requires_grad else torch.float32)
+                parameter.data = parameter.data.to(
+                    self.dtype if light and not parameter.requires_grad else torch.float32
+                )
 
     def _shard(self, layout: Layout) -> None:
         from torch.distributed.device_mesh import init_device_mesh

@@ -21,8 +21,8 @@ from .config import build_config, changes, config_values
 from .errors import RunError
 from .export import export
 from .files import write_atomically
-from .protocols import Model
 from .launcher import agree_with_launcher
+from .protocols import Model
 from .ranks import Ranks
 from .settings import RunConfig
 
@@ -72,7 +72,9 @@ class Run:
 
     def record_launch(self) -> None:
         """Write `config.yaml` and a line of `launches.jsonl`, once this launch is known to be sound."""
-        write_atomically(self.folder / "config.yaml", yaml.safe_dump(config_values(self.config), sort_keys=False, allow_unicode=True))
+        write_atomically(
+            self.folder / "config.yaml", yaml.safe_dump(config_values(self.config), sort_keys=False, allow_unicode=True)
+        )
         launch = {
             "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
             "step": self.checkpoint.state["step"] if self.checkpoint else 0,

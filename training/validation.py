@@ -55,6 +55,9 @@ def validate(
     if not samples:
         raise RunError(f"validation has no usable sample ({skipped} were skipped): check data.val, or set data.val=[]")
     values = tally.means(ranks) | {"samples": samples, "skipped": skipped}
-    ordered = [record for _, record in sorted((item for share in ranks.collect(records) for item in share), key=lambda item: item[0])]
+    ordered = [
+        record
+        for _, record in sorted((item for share in ranks.collect(records) for item in share), key=lambda item: item[0])
+    ]
     values |= ranks.on_main(lambda: model.summarize(ordered))
     return {f"val/{name}": value for name, value in values.items()}, ordered

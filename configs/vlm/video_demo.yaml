@@ -5,4 +5,4 @@ data:
   val: [{path: demo://motion/val, name: motion}]
   system: ""
   frames: 8
-train: {steps: 750}
+train: {steps: 500}

@@ -31,10 +31,17 @@ OPENERS: dict[str, Callable[[Opening], list[Shard]]] = {
     "demo": _open_demo,
 }
 _BY_SUFFIX = {"wds": TAR_SUFFIXES, "arrow": (".arrow",), "datasets": (".parquet",), "annotations": JSON_SUFFIXES}
-_ONLY_FOR = {"config": ("datasets",), "revision": ("datasets",), "split": ("datasets", "arrow"), "sequential": ("wds", "datasets")}
+_ONLY_FOR = {
+    "config": ("datasets",),
+    "revision": ("datasets",),
+    "split": ("datasets", "arrow"),
+    "sequential": ("wds", "datasets"),
+}
 
 
-def open_sources(configs: Sequence[SourceConfig], role: str, data: DataConfig, revisions: Sequence[str | None] = ()) -> list[Source]:
+def open_sources(
+    configs: Sequence[SourceConfig], role: str, data: DataConfig, revisions: Sequence[str | None] = ()
+) -> list[Source]:
     cache = Cache(data.cache_dir)
     sources: list[Source] = []
     for index, config in enumerate(configs):
@@ -68,7 +75,9 @@ def _kind_of(path: str, opening: Opening) -> str:
             if has_suffix(path.rstrip("}"), suffixes):
                 return kind
         if os.path.exists(path):
-            raise DataError(f"{path} is not a tar, Arrow, parquet or JSON file, nor a folder: convert it with tools.prepare")
+            raise DataError(
+                f"{path} is not a tar, Arrow, parquet or JSON file, nor a folder: convert it with tools.prepare"
+            )
         if not is_url(path):
             raise DataError(f"{path} does not exist")
     try:

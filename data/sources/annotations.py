@@ -139,7 +139,10 @@ def _as_utf8(local: str, path: str, cache: Cache) -> str:
 
     def convert(target: Path) -> None:
         try:
-            with open_shard(local, 1, gunzip=True) as source, target.open("w", encoding="utf-8" if wide else "latin-1") as copy:
+            with (
+                open_shard(local, 1, gunzip=True) as source,
+                target.open("w", encoding="utf-8" if wide else "latin-1") as copy,
+            ):
                 shutil.copyfileobj(io.TextIOWrapper(source, "utf-16" if wide else "latin-1"), copy)
         except (UnicodeError, EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise DataError(f"{path} is truncated or damaged ({error})") from None

@@ -79,7 +79,9 @@ class Source:
             stop = None
         rows = self.shards[shard].read(row, offset)
         try:
-            for index, (sample, after) in enumerate(itertools.islice(rows, None if stop is None else max(0, stop - row)), row):
+            for index, (sample, after) in enumerate(
+                itertools.islice(rows, None if stop is None else max(0, stop - row)), row
+            ):
                 yield self._stamp(sample, shard, index), after
         finally:
             rows.close()
@@ -101,7 +103,12 @@ class Source:
     def identity(self) -> dict[str, Any]:
         """Cursors are positions, so a resume needs the same files with the same counts."""
         listing = repr((self.seekable, [(file_name(shard.path), shard.count) for shard in self.shards]))
-        return {"files": len(self.shards), "size": self.size, "digest": hashlib.sha256(listing.encode()).hexdigest()[:16], "revision": self.revision}
+        return {
+            "files": len(self.shards),
+            "size": self.size,
+            "digest": hashlib.sha256(listing.encode()).hexdigest()[:16],
+            "revision": self.revision,
+        }
 
     def _stamp(self, sample: Sample, shard: int, row: int) -> Sample:
         sample.source, sample.config, sample.place = self.name, self.config, (shard, row)

@@ -35,7 +35,9 @@ def open_dataset(opening: Opening) -> list[Shard]:
             return StreamedLines(path, limits)
         if has_suffix(path, JSON_SUFFIXES):
             return AnnotationShard(path, limits, opening.cache)
-        raise DataError(f"{path} cannot be streamed: only parquet, tar, Arrow and JSON can. Download the dataset and use its folder")
+        raise DataError(
+            f"{path} cannot be streamed: only parquet, tar, Arrow and JSON can. Download the dataset and use its folder"
+        )
 
     with ThreadPoolExecutor(8 if is_url(paths[0]) else 1) as pool:
         return list(pool.map(open_one, paths))
@@ -62,7 +64,9 @@ def _resolve(name: str, opening: Opening, on_hub: bool) -> list[str]:
     config, tries = opening.config, opening.limits.network_tries
     try:
         if on_hub and not opening.revision:
-            opening.revision = with_retries(lambda: HfApi().dataset_info(name, revision=config.revision).sha, name, tries)
+            opening.revision = with_retries(
+                lambda: HfApi().dataset_info(name, revision=config.revision).sha, name, tries
+            )
         if on_hub:
             with_retries(lambda: HfApi().auth_check(name, repo_type="dataset"), name, tries)
         splits = datasets.load_dataset_builder(name, config.config, revision=opening.revision).config.data_files

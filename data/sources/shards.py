@@ -76,7 +76,9 @@ def _scan(path: str) -> Iterator[tuple[int, int]]:
     with open_shard(path, 1, gunzip=True) as file:
         for entry in read_entries(file, 1 << 62, skip=math.inf):
             if len(entry.fields) == 1 and lone.setdefault(entry.key, *entry.fields) not in entry.fields:
-                raise DataError(f"{path}: the files of sample {entry.key!r} are not next to each other; pack it with `tar --sort=name`")
+                raise DataError(
+                    f"{path}: the files of sample {entry.key!r} are not next to each other; pack it with `tar --sort=name`"
+                )
             yield entry.start, entry.end
 
 

@@ -111,7 +111,9 @@ def of_split(paths: list[str], folder: str, opening: Opening) -> list[str]:
         return named(wanted)
     if not present and opening.config.split in (None, "train"):
         return paths
-    raise DataError(f"{folder} has no {wanted} files; its splits are {', '.join(present) or 'not named'}. Set the source's split")
+    raise DataError(
+        f"{folder} has no {wanted} files; its splits are {', '.join(present) or 'not named'}. Set the source's split"
+    )
 
 
 def _sample(fields: dict[str, Any], path: str, row: int) -> Sample:

@@ -55,7 +55,13 @@ def read_entries(file: IO[bytes], largest: int, skip: float = 0, end: int | None
                 file.seek(size + -size % _BLOCK, io.SEEK_CUR)
             position = file.tell()
     except (EOFError, zlib.error, gzip.BadGzipFile) as damage:
-        yield Entry(key or "", {}, start, -1, BadSample("truncated_shard", f"the tar is truncated or damaged after byte {position} ({damage})"))
+        yield Entry(
+            key or "",
+            {},
+            start,
+            -1,
+            BadSample("truncated_shard", f"the tar is truncated or damaged after byte {position} ({damage})"),
+        )
         return
     if key is not None:
         yield Entry(key, fields, start, position, error)

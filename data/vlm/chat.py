@@ -42,22 +42,29 @@ class Chat:
             raise DataError("the model has no chat template: describe a plain one in model.template")
         self.source: str = template["default"] if isinstance(template, dict) else template
         self.variables = tokenizer.special_tokens_map
-        self.placeholders = {kind: getattr(processor, f"{kind}_token", None) for kind in ("image", "video")}
+        self.replace_placeholders = processor.get_text_with_replacements
+        placeholders = [getattr(processor, f"{kind}_token", None) for kind in ("image", "video")]
         self.encoder = copy.deepcopy(tokenizer.backend_tokenizer)
         self.encoder.no_padding()
         self.encoder.no_truncation()
         added = self.encoder.get_added_tokens_decoder().values()
-        controls = {token.content for token in added if token.special or token.content in self.placeholders.values()}
+        controls = {token.content for token in added if token.special or token.content in placeholders}
         self.controls = re.compile("|".join(map(re.escape, sorted(controls, key=len, reverse=True))))
         self.plain = copy.deepcopy(self.encoder)
         self.plain.add_special_tokens(sorted(controls))
         self.plain.encode_special_tokens = True
 
         probe = self._render(None, [Turn("user", ["?"]), Turn("assistant", ["!"])])
-        self.bos = tokenizer.bos_token if tokenizer("").input_ids[:1] == [tokenizer.bos_token_id] and not probe.startswith(tokenizer.bos_token) else ""
+        self.bos = (
+            tokenizer.bos_token
+            if tokenizer("").input_ids[:1] == [tokenizer.bos_token_id] and not probe.startswith(tokenizer.bos_token)
+            else ""
+        )
         ending = self.controls.search(probe, probe.find(_CLOSE)) if _CLOSE in probe else None
         if ending is None:
-            raise DataError("the chat template does not end an assistant turn with a special token: describe one in model.template")
+            raise DataError(
+                "the chat template does not end an assistant turn with a special token: describe one in model.template"
+            )
         self.end_of_turn = probe[probe.index(_CLOSE) + 1 : ending.end()]
         self.stop_id: int = self.encoder.token_to_id(ending.group())
 
@@ -71,13 +78,21 @@ class Chat:
         if len(spans) != sum(turn.role == "assistant" for turn in turns):
             raise BadSample("bad_conversation", "the chat template leaves out an assistant turn")
         ids, ends = self._tokenize(text)
-        return Tokens(ids, [(bisect.bisect_right(ends, start), bisect.bisect_left(ends, end) + 1) for start, end in spans])
+        return Tokens(
+            ids, [(bisect.bisect_right(ends, start), bisect.bisect_left(ends, end) + 1) for start, end in spans]
+        )
 
     def _render(self, system: str | None, turns: list[Turn]) -> str:
         messages = []
         for turn in [Turn("system", [system]), *turns] if system else turns:
-            parts = [_mark(self._disguise(turn.text))] if turn.role == "assistant" else [self._disguise(p) if isinstance(p, str) else p for p in _joined(turn)]
-            content = [{"type": "text", "text": part} if isinstance(part, str) else {"type": part.kind} for part in parts]
+            parts = (
+                [_mark(self._disguise(turn.text))]
+                if turn.role == "assistant"
+                else [self._disguise(p) if isinstance(p, str) else p for p in _joined(turn)]
+            )
+            content = [
+                {"type": "text", "text": part} if isinstance(part, str) else {"type": part.kind} for part in parts
+            ]
             messages.append({"role": turn.role, "content": content or [{"type": "text", "text": ""}]})
         try:
             return _compiled(self.source).render(messages=messages, add_generation_prompt=False, **self.variables)
@@ -88,13 +103,13 @@ class Chat:
         return self.controls.sub(lambda match: _DISGUISE.join(match.group()), _RESERVED.sub("\ufffd", text))
 
     def _expand(self, text: str, expansions: list[tuple[str, str]]) -> str:
-        pieces = []
-        for kind, expansion in expansions:
-            before, found, text = text.partition(self.placeholders[kind] or "\0")
-            if not found:
-                raise BadSample("bad_conversation", f"the chat template leaves out a {kind}")
-            pieces += [before, expansion]
-        return "".join(pieces) + text
+        images, videos = (
+            [expansion for kind, expansion in expansions if kind == wanted] for wanted in ("image", "video")
+        )
+        (text,), replaced = self.replace_placeholders([text], images, videos)
+        if sum(map(len, replaced)) != len(expansions):
+            raise BadSample("bad_conversation", "the chat template leaves out an image or video")
+        return text
 
     def _answers(self, marked: str) -> tuple[str, list[tuple[int, int]]]:
         """The text without marks, and the character range of each answer up to its end token."""
@@ -109,7 +124,9 @@ class Chat:
                 text += piece
         spans = []
         for start, end in found:
-            if "</think>" in text[start:end] and text[:start].rstrip().endswith("<think>"):  # the answer brings its own reasoning
+            if "</think>" in text[start:end] and text[:start].rstrip().endswith(
+                "<think>"
+            ):  # the answer brings its own reasoning
                 start = text.rindex("<think>", 0, start)
             if (stop := text.find(self.end_of_turn, end)) >= 0:
                 spans.append((start, stop + len(self.end_of_turn)))

@@ -5,9 +5,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import BadSample
+from ..images import looks_like_picture
 from ..sample import IMAGE_TYPES, Sample, as_text, parse_json
 
-_ROLES = {"human": "user", "user": "user", "gpt": "assistant", "assistant": "assistant", "model": "assistant", "system": "system"}
+_ROLES = {
+    "human": "user",
+    "user": "user",
+    "gpt": "assistant",
+    "assistant": "assistant",
+    "model": "assistant",
+    "system": "system",
+}
 # The line feed beside a placeholder belongs to the dialect, not to the text.
 _PLACEHOLDER = re.compile(r"\n?<(image|video)>\s*\Z|<(image|video)>\n?")
 
@@ -54,7 +62,9 @@ def read_conversation(sample: Sample) -> Conversation:
     if isinstance(entries, bytes | str):
         entries = parse_json(entries, "the conversation")
     if isinstance(entries, dict) and all(isinstance(column, list) for column in entries.values()):
-        entries = [dict(zip(entries, row, strict=False)) for row in zip(*entries.values(), strict=False)]  # as `datasets` stores them
+        entries = [
+            dict(zip(entries, row, strict=False)) for row in zip(*entries.values(), strict=False)
+        ]  # as `datasets` stores them
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise BadSample("bad_conversation", f"expected a list of turns, found {entries!r:.80}")
     entries = [{name.strip().lower(): value for name, value in entry.items() if value is not None} for entry in entries]
@@ -71,14 +81,18 @@ def _row_media(sample: Sample) -> list[Media]:
     if not isinstance(videos, list) or all(map(_is_picture, videos)):
         videos = [videos]  # one file, or one video as a list of frames
     start, end = (_seconds(sample.row.get(name), name) if videos[0] else None for name in ("start", "end"))
-    return [Media("image", item) for item in images if item] + [Media("video", item, start, end) for item in videos if item]
+    return [Media("image", item) for item in images if item] + [
+        Media("video", item, start, end) for item in videos if item
+    ]
 
 
 def _is_picture(value: Any) -> bool:
     value = value.get("bytes") or value.get("path") if isinstance(value, dict) else value
     if isinstance(value, bytes):
-        return value.startswith((b"\xff\xd8", b"\x89PNG")) or value[8:12] == b"WEBP"
-    return isinstance(value, str) and (value.startswith("data:image") or value.lower().rpartition(".")[2] in set(IMAGE_TYPES) - {"gif"})
+        return looks_like_picture(value)
+    return isinstance(value, str) and (
+        value.startswith("data:image") or value.lower().rpartition(".")[2] in set(IMAGE_TYPES) - {"gif"}
+    )
 
 
 def _seconds(value: Any, name: str) -> float | None:
@@ -95,7 +109,10 @@ def _read_turns(entry: dict[str, Any], first: bool, has_media: bool) -> list[Tur
         return [Turn("user", _split(question)), Turn("assistant", _split(as_text(entry.get("a", ""))))]
     named = entry.get("role", entry.get("from"))
     if (role := _ROLES.get(str(named).strip().lower())) is None:
-        raise BadSample("bad_conversation", f"a turn has the role {named!r} and the fields {', '.join(entry)}; known roles are {', '.join(_ROLES)}")
+        raise BadSample(
+            "bad_conversation",
+            f"a turn has the role {named!r} and the fields {', '.join(entry)}; known roles are {', '.join(_ROLES)}",
+        )
     content = entry.get("content", entry.get("value", ""))
     if not isinstance(content, list):
         return [Turn(role, _split(as_text(content)))]
@@ -106,7 +123,11 @@ def _read_part(part: Any, has_media: bool) -> list[str | Media]:
     if not isinstance(part, dict):
         return _split(as_text(part))
     part = {name.strip().lower(): value for name, value in part.items() if value is not None}
-    kind = str(part.get("type") or next((name for name in ("image", "image_url", "video") if name in part), "text")).strip().lower()
+    kind = (
+        str(part.get("type") or next((name for name in ("image", "image_url", "video") if name in part), "text"))
+        .strip()
+        .lower()
+    )
     if kind == "text":
         text = as_text(part.get("text", ""))
         return _split(text) if has_media else [text]
@@ -139,7 +160,9 @@ def _match_media(turns: list[Turn], media: list[Media]) -> None:
             given = [slot.value for slot in media_of(turns)]
             unplaced += [item for item in items if item.value not in given]
         elif len(open_slots) != len(items):
-            raise BadSample("placeholder_mismatch", f"the row has {len(open_slots)} <{kind}> placeholders and {len(items)} {kind}s")
+            raise BadSample(
+                "placeholder_mismatch", f"the row has {len(open_slots)} <{kind}> placeholders and {len(items)} {kind}s"
+            )
         for slot, item in zip(open_slots, items, strict=False):
             slot.value = item.value
             slot.start, slot.end = (item.start, item.end) if slot.start is slot.end is None else (slot.start, slot.end)
@@ -157,7 +180,10 @@ def _in_order(turns: list[Turn], system: str | None) -> Conversation:
     if not turns:
         raise BadSample("no_answer", "the row has no assistant turn")
     if turns[0].role != "user" or any(turn.role == "system" for turn in turns):
-        raise BadSample("bad_conversation", f"the turns must start with the user's, after at most one system turn; found {', '.join(t.role for t in turns)}")
+        raise BadSample(
+            "bad_conversation",
+            f"the turns must start with the user's, after at most one system turn; found {', '.join(t.role for t in turns)}",
+        )
     user = turns[0]
     user.parts[:0] = waiting
     for turn in turns:

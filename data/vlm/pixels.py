@@ -45,12 +45,16 @@ class StockPixels:
             setattr(image, name, type(image.size)(**value) if name == "size" else value)
         if config.max_pixels and hasattr(image, "image_grid_pinpoints"):
             grids = sorted(image.image_grid_pinpoints, key=math.prod)
-            image.image_grid_pinpoints = [grid for grid in image.image_grid_pinpoints if math.prod(grid) <= config.max_pixels] or grids[:1]
+            image.image_grid_pinpoints = [
+                grid for grid in image.image_grid_pinpoints if math.prod(grid) <= config.max_pixels
+            ] or grids[:1]
         # uint8 is only handed over where normalising on the device gives the processor's own result.
         probe = torch.arange(3 * 40 * 56).remainder(251).byte().view(3, 40, 56)
         stock, raw = (image([[probe]], return_tensors="pt", **options)["pixel_values"] for options in ({}, _RAW))
         mean, std = (torch.tensor(values).view(3, 1, 1) for values in (image.image_mean, image.image_std))
-        self.raw = raw.ndim > 3 and raw.shape[-3] == 3 and torch.allclose((raw.byte() / 255 - mean) / std, stock, atol=1e-4)
+        self.raw = (
+            raw.ndim > 3 and raw.shape[-3] == 3 and torch.allclose((raw.byte() / 255 - mean) / std, stock, atol=1e-4)
+        )
 
     def _tiling(self, max_pixels: int | None) -> dict[str, Any]:
         """SmolVLM and Idefics enlarge every picture to a grid of tiles, so their budget is a number of tiles."""
@@ -70,21 +74,36 @@ class StockPixels:
 
     def video_fit(self, config: VLMData) -> Fit:
         size = self.processor.video_processor.size if self.takes_video else {}
-        return partial(_fixed, size["height"], size["width"]) if size.get("height") else partial(_shrink, config.video_max_pixels)
+        return (
+            partial(_fixed, size["height"], size["width"])
+            if size.get("height")
+            else partial(_shrink, config.video_max_pixels)
+        )
 
     def encode(self, media: list[Media], config: VLMData) -> tuple[list[str], list[Inputs]]:
         """Each medium's text, and the sample's inputs."""
         options = _RAW if self.raw else {}
         images = [item.loaded for item in media if item.kind == "image"]
-        calls = [("video", {"videos": [item.loaded.frames], "video_metadata": [_metadata(item.loaded)], "do_sample_frames": False}) for item in media if item.kind == "video"]
+        calls = [
+            (
+                "video",
+                {"videos": [item.loaded.frames], "video_metadata": [_metadata(item.loaded)], "do_sample_frames": False},
+            )
+            for item in media
+            if item.kind == "video"
+        ]
         texts: dict[str, list[str]] = {"image": [], "video": []}
         inputs = []
-        for kind, arguments in ([("image", {"images": [images], **self._tiling(config.max_pixels)})] if images else []) + calls:
+        for kind, arguments in (
+            [("image", {"images": [images], **self._tiling(config.max_pixels)})] if images else []
+        ) + calls:
             placeholders = getattr(self.processor, f"{kind}_token") * (len(images) if kind == "image" else 1)
             output = self.processor(text=[placeholders], return_text_replacement_offsets=True, **arguments, **options)
             texts[kind] += [entry["replacement"] for entry in output["text_replacement_offsets"][0]]
             tensors = {name: _tensor(value) for name, value in output.items() if name not in _TEXT_INPUTS}
-            inputs.append({name: t.byte() if self.raw and name.startswith("pixel_values") else t for name, t in tensors.items()})
+            inputs.append(
+                {name: t.byte() if self.raw and name.startswith("pixel_values") else t for name, t in tensors.items()}
+            )
         return [texts[item.kind].pop(0) for item in media], inputs
 
     def collate(self, inputs: list[Inputs]) -> tuple[list[Inputs], Inputs]:
@@ -119,11 +138,15 @@ class QwenPixels(StockPixels):
 
     def fit_image(self, pixels: torch.Tensor, config: VLMData) -> torch.Tensor:
         size = self._size(self.processor.image_processor.size, None, config.max_pixels)
-        return resize(pixels, *_qwen_size(self.factor, size["shortest_edge"], size["longest_edge"], 0, 1, *pixels.shape[1:]))
+        return resize(
+            pixels, *_qwen_size(self.factor, size["shortest_edge"], size["longest_edge"], 0, 1, *pixels.shape[1:])
+        )
 
     def video_fit(self, config: VLMData) -> Fit:
         size = self._video_size(config)
-        return partial(_qwen_size, self.factor, size["shortest_edge"], size["longest_edge"], self.depth * self.whole_video)
+        return partial(
+            _qwen_size, self.factor, size["shortest_edge"], size["longest_edge"], self.depth * self.whole_video
+        )
 
     def encode(self, media: list[Media], config: VLMData) -> tuple[list[str], list[Inputs]]:
         texts, inputs = [], []
@@ -145,18 +168,32 @@ class QwenPixels(StockPixels):
         """(T, 3, H, W) to (patches, depth, patch * patch, 3). Colours stay last, so whole rows of a patch move at once."""
         count, _, height, width = frames.shape
         rows, columns = height // self.factor, width // self.factor
-        cells = frames.permute(0, 2, 3, 1).reshape(count // depth, depth, rows, self.merge, self.patch, columns, self.merge, self.patch * 3)
+        cells = frames.permute(0, 2, 3, 1).reshape(
+            count // depth, depth, rows, self.merge, self.patch, columns, self.merge, self.patch * 3
+        )
         patches = cells.permute(0, 2, 5, 3, 6, 1, 4, 7).reshape(-1, depth, self.patch**2, 3)
         return patches, torch.tensor([[count // depth, height // self.patch, width // self.patch]])
 
     def collate(self, inputs: list[Inputs]) -> tuple[list[Inputs], Inputs]:
-        merged = {name: torch.cat([each[name] for each in inputs if name in each]) for name in sorted({n for each in inputs for n in each})}
-        pixels = {name: merged.pop(name).movedim(3, 1) for name in ("pixel_values", "pixel_values_videos") if name in merged}
+        merged = {
+            name: torch.cat([each[name] for each in inputs if name in each])
+            for name in sorted({n for each in inputs for n in each})
+        }
+        pixels = {
+            name: merged.pop(name).movedim(3, 1) for name in ("pixel_values", "pixel_values_videos") if name in merged
+        }
         return [pixels] if pixels else [], merged
 
 
 _RAW = {"do_rescale": False, "do_normalize": False}
-_TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "text_replacement_offsets", "video_metadata")
+_TEXT_INPUTS = (
+    "input_ids",
+    "attention_mask",
+    "token_type_ids",
+    "mm_token_type_ids",
+    "text_replacement_offsets",
+    "video_metadata",
+)
 
 
 def _tensor(value: Any) -> torch.Tensor:
@@ -168,7 +205,9 @@ def _metadata(clip: Clip) -> Any:
     from transformers.video_utils import VideoMetadata
 
     milliseconds = [round(time * 1000) for time in clip.times]
-    return VideoMetadata(max(1, round(clip.duration * 1000)), fps=1000, duration=clip.duration, frames_indices=milliseconds)
+    return VideoMetadata(
+        max(1, round(clip.duration * 1000)), fps=1000, duration=clip.duration, frames_indices=milliseconds
+    )
 
 
 def _check_shape(height: int, width: int) -> None:

@@ -27,7 +27,11 @@ def load_text_tokenizer(config: MLMConfig, corpus: Callable[[], Iterable[str]]) 
         return from_pretrained(AutoTokenizer, name, "model.tokenizer" if config.tokenizer else "model.text")
     # The `tokenizers` trainer breaks ties at random, and every rank and launch must get the same vocabulary.
     splitter = BertTokenizer(vocab={token: index for index, token in enumerate(_SPECIAL)}).backend_tokenizer
-    words = Counter(word for text in corpus() for word, _ in splitter.pre_tokenizer.pre_tokenize_str(splitter.normalizer.normalize_str(text)))
+    words = Counter(
+        word
+        for text in corpus()
+        for word, _ in splitter.pre_tokenizer.pre_tokenize_str(splitter.normalizer.normalize_str(text))
+    )
     letters: Counter[str] = Counter()
     for word, count in words.items():
         letters.update({prefix + letter: count for letter in word for prefix in ("", "##")})
@@ -43,9 +47,13 @@ def build_image_bert(config: MLMConfig, tokenizer: Any, image_size: int, max_len
     from transformers import AutoConfig, BertConfig, BertForMaskedLM
 
     fresh = BertConfig(vocab_size=len(tokenizer), pad_token_id=tokenizer.pad_token_id)
-    shape = _changed(from_pretrained(AutoConfig, config.text, "model.text") if config.text else fresh, config.text_config, "text")
+    shape = _changed(
+        from_pretrained(AutoConfig, config.text, "model.text") if config.text else fresh, config.text_config, "text"
+    )
     if shape.model_type != "bert" or shape.is_decoder:
-        raise ModelError(f"model.text must be a BERT encoder, not {shape.model_type}{' in decoder mode' * shape.is_decoder}")
+        raise ModelError(
+            f"model.text must be a BERT encoder, not {shape.model_type}{' in decoder mode' * shape.is_decoder}"
+        )
     if max_length > shape.max_position_embeddings or len(tokenizer) > shape.vocab_size:
         raise ModelError(
             f"this BERT has {shape.max_position_embeddings} positions and {shape.vocab_size} tokens, "
@@ -53,7 +61,11 @@ def build_image_bert(config: MLMConfig, tokenizer: Any, image_size: int, max_len
         )
     vision = _build_vision(config, shape.hidden_size, image_size) if config.vision else None
     shape._attn_implementation = "sdpa"  # it takes the boolean mask that ImageBert gives
-    bert = from_pretrained(BertForMaskedLM, config.text, "model.text", config=shape, dtype=torch.float32) if config.text else BertForMaskedLM(shape)
+    bert = (
+        from_pretrained(BertForMaskedLM, config.text, "model.text", config=shape, dtype=torch.float32)
+        if config.text
+        else BertForMaskedLM(shape)
+    )
     if config.activation_checkpointing:
         for part in (bert, vision.backbone) if vision and not vision.is_resnet else (bert,):
             enable_recomputation(part)
@@ -70,9 +82,18 @@ def save_image_bert(model: ImageBert, tokenizer: Any, folder: Path) -> None:
     tokenizer.save_pretrained(text)
     if model.vision:
         model.vision.backbone.save_pretrained(folder / "vision_backbone")
-        save_file({k: v.contiguous() for k, v in model.state_dict().items() if not _is_stock(k)}, folder / "fusion.safetensors")
+        save_file(
+            {k: v.contiguous() for k, v in model.state_dict().items() if not _is_stock(k)},
+            folder / "fusion.safetensors",
+        )
         mean, std = model.vision.statistics
-        about = {"format": FORMAT, "cross_layers": len(model.cross), "image_size": model.image_size, "mean": mean, "std": std}
+        about = {
+            "format": FORMAT,
+            "cross_layers": len(model.cross),
+            "image_size": model.image_size,
+            "mean": mean,
+            "std": std,
+        }
         (folder / "image_bert.json").write_text(json.dumps(about, indent=1))
 
 
@@ -122,7 +143,11 @@ def _build_vision(config: MLMConfig, width: int, image_size: int) -> VisionEncod
     own_size = {"image_size": image_size} if config.vision == "vit" else {}
     backbone = _load_backbone(name, _changed(shape, own_size | config.vision_config, "vision"))
     mean, std = PRESETS[config.normalization or "imagenet"]
-    if name and not config.normalization and (not Path(name).exists() or (Path(name) / "preprocessor_config.json").exists()):
+    if (
+        name
+        and not config.normalization
+        and (not Path(name).exists() or (Path(name) / "preprocessor_config.json").exists())
+    ):
         processor = from_pretrained(AutoImageProcessor, name, "model.vision")
         mean, std = list(processor.image_mean), list(processor.image_std)
     return VisionEncoder(backbone, width, mean, std)

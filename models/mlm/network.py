@@ -18,7 +18,11 @@ class CrossAttention(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
-        self.query, self.key_value, self.out = nn.Linear(width, width), nn.Linear(width, 2 * width), nn.Linear(width, width)
+        self.query, self.key_value, self.out = (
+            nn.Linear(width, width),
+            nn.Linear(width, 2 * width),
+            nn.Linear(width, width),
+        )
         nn.init.zeros_(self.out.weight)
         nn.init.zeros_(self.out.bias)
 
@@ -34,7 +38,9 @@ class ImageBert(nn.Module):
     def __init__(self, bert: Any, vision: VisionEncoder | None, cross_layers: int | None, image_size: int) -> None:
         super().__init__()
         self.bert, self.vision, self.image_size = bert, vision, image_size
-        depth, width, heads = (getattr(bert.config, name) for name in ("num_hidden_layers", "hidden_size", "num_attention_heads"))
+        depth, width, heads = (
+            getattr(bert.config, name) for name in ("num_hidden_layers", "hidden_size", "num_attention_heads")
+        )
         reading = range(max(0, depth - (cross_layers or depth)), depth) if vision else ()
         self.cross = nn.ModuleDict({str(layer): CrossAttention(width, heads) for layer in reading})
 
@@ -47,7 +53,11 @@ class ImageBert(nn.Module):
             hidden = layer(hidden, visible)
         return hidden
 
-    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None, images: torch.Tensor | None = None) -> torch.Tensor:
+    def forward(
+        self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None, images: torch.Tensor | None = None
+    ) -> torch.Tensor:
         """Logits at every position, (B, T, vocabulary). `images` is (B, 3, S, S) uint8."""
         picture = self.vision(self.vision.prepare(images)) if self.vision and images is not None else None
-        return self.bert.cls(self.read(input_ids, torch.ones_like(input_ids) if attention_mask is None else attention_mask, picture))
+        return self.bert.cls(
+            self.read(input_ids, torch.ones_like(input_ids) if attention_mask is None else attention_mask, picture)
+        )

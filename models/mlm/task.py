@@ -38,7 +38,13 @@ class MLMTask(Task):
         return self._terms(batch)[0]
 
     def part_of(self, parameter: str) -> str:
-        return "language" if parameter.startswith("model.bert.") else "vision" if ".backbone." in parameter else "connector"
+        return (
+            "language"
+            if parameter.startswith("model.bert.")
+            else "vision"
+            if ".backbone." in parameter
+            else "connector"
+        )
 
     def blocks(self) -> list[nn.Module]:
         vision = [self.model.vision.backbone] if self.model.vision else []
@@ -57,7 +63,9 @@ class MLMTask(Task):
             terms["contrastive"] = Term.of_samples(self._contrast(pair, heads.log_scale), self.loss.contrastive_weight)
             seen["pair"] = pair
         if picture is not None and self.loss.word_in_image_weight:
-            terms["word_in_image"] = Term.of_samples(self._find_words(batch, picture), self.loss.word_in_image_weight, "text_tokens")
+            terms["word_in_image"] = Term.of_samples(
+                self._find_words(batch, picture), self.loss.word_in_image_weight, "text_tokens"
+            )
         return terms, seen
 
     def _predict(self, batch: Batch, picture: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
@@ -94,19 +102,29 @@ class MLMTask(Task):
         if seen["picture"] is not None:
             # Each text gets the next picture that is not its own: a row's captions may be neighbours.
             keys = batch["keys"]
-            others = [next((j % len(keys) for j in range(i, i + len(keys)) if keys[j % len(keys)] != key), i) for i, key in enumerate(keys)]
+            others = [
+                next((j % len(keys) for j in range(i, i + len(keys)) if keys[j % len(keys)] != key), i)
+                for i, key in enumerate(keys)
+            ]
             losses, predictions = self._predict(batch, seen["picture"][others])
             if len(set(keys)) > 1:
                 record["_shuffled"] = _score(batch, losses.sum(), predictions)
         if "pair" in seen:
             record["pair"], record["keys"] = seen["pair"].cpu(), batch["keys"]
         if generate:
-            filled = batch["masked_ids"].flatten().index_put((batch["targets"],), seen["predictions"]).view_as(batch["labels"])
+            filled = (
+                batch["masked_ids"]
+                .flatten()
+                .index_put((batch["targets"],), seen["predictions"])
+                .view_as(batch["labels"])
+            )
             record["cells"] = [self._cell(batch, filled, row) for row in range(min(MOST_SHOWN, len(filled)))]
         return terms, record
 
     def _cell(self, batch: Batch, filled: torch.Tensor, row: int) -> tuple[Any, list[str]]:
-        masked, guess = (self.tokenizer.decode(ids[row][batch["attention_mask"][row]][1:-1]) for ids in (batch["masked_ids"], filled))
+        masked, guess = (
+            self.tokenizer.decode(ids[row][batch["attention_mask"][row]][1:-1]) for ids in (batch["masked_ids"], filled)
+        )
         picture = batch["images"][row].permute(1, 2, 0).cpu().numpy() if "images" in batch else None
         return picture, [f"input: {masked}", f"model: {guess}", f"truth: {batch['texts'][row]}"]
 
@@ -115,10 +133,15 @@ class MLMTask(Task):
         for suffix in ("", "_shuffled"):
             if rows := [record[suffix] for record in records if suffix in record]:
                 loss, right, tokens, right_words, words = map(sum, zip(*rows, strict=True))
-                figures[f"token_accuracy{suffix}"], figures[f"word_accuracy{suffix}"] = right / tokens, right_words / words
+                figures[f"token_accuracy{suffix}"], figures[f"word_accuracy{suffix}"] = (
+                    right / tokens,
+                    right_words / words,
+                )
                 figures[f"perplexity{suffix}"] = math.exp(min(loss / tokens, 50))
         if "pair" in records[0]:
-            figures |= _recall(torch.cat([r["pair"] for r in records], dim=1), [key for r in records for key in r["keys"]])
+            figures |= _recall(
+                torch.cat([r["pair"] for r in records], dim=1), [key for r in records for key in r["keys"]]
+            )
         return figures
 
     def draw(self, records: list[Record], path: Path) -> None:
@@ -133,7 +156,9 @@ class MLMTask(Task):
         model, tokenizer = load_mlm(path)
         if tokenizer.get_vocab() != self.tokenizer.get_vocab():
             raise ModelError(f"{path} has another vocabulary: point model.tokenizer at the export's")
-        load_exactly(self.model if model.vision else self.model.bert, (model if model.vision else model.bert).state_dict(), path)
+        load_exactly(
+            self.model if model.vision else self.model.bert, (model if model.vision else model.bert).state_dict(), path
+        )
         self.load_heads(Path(path))
 
     def load_heads(self, export: Path) -> None:
@@ -178,7 +203,10 @@ def _recall(pair: torch.Tensor, keys: list[str]) -> dict[str, float]:
     owner, once = torch.tensor([numbers[key] for key in keys]), torch.tensor(list(numbers.values()))
     pictures, texts = (pair[0, once], once), (pair[1], owner)
     figures = {}
-    for name, (queries, asked), (gallery, offered) in (("image_to_text", pictures, texts), ("text_to_image", texts, pictures)):
+    for name, (queries, asked), (gallery, offered) in (
+        ("image_to_text", pictures, texts),
+        ("text_to_image", texts, pictures),
+    ):
         best = torch.cat([(chunk @ gallery.T).topk(min(10, len(gallery))).indices for chunk in queries.split(1024)])
         hits = offered[best] == asked[:, None]
         figures |= {f"{name}_recall@{k}": hits[:, :k].any(1).float().mean().item() for k in (1, 5, 10)}

@@ -22,6 +22,12 @@ def rotate(pixels: torch.Tensor, degrees: torch.Tensor) -> torch.Tensor:
     return F.grid_sample(pixels, across[:, None] + down[:, :, None], align_corners=False)
 
 
+def normalise(images: torch.Tensor, angles: torch.Tensor | None, mean: torch.Tensor, std: torch.Tensor) -> torch.Tensor:
+    with torch.autocast(images.device.type, enabled=False):
+        pixels = images.float() if angles is None else rotate(images.float(), angles)
+    return pixels.sub_(mean).div_(std)
+
+
 class VisionEncoder(nn.Module):
     mean: torch.Tensor
     std: torch.Tensor
@@ -38,8 +44,7 @@ class VisionEncoder(nn.Module):
 
     def prepare(self, images: torch.Tensor, angles: torch.Tensor | None = None) -> torch.Tensor:
         """(B, 3, S, S) uint8 to what the backbone takes."""
-        pixels = images.float() if angles is None else rotate(images.float(), angles)
-        return pixels.sub_(self.mean).div_(self.std)
+        return normalise(images, angles, self.mean, self.std)
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
         """(B, positions, width)."""
@@ -48,7 +53,10 @@ class VisionEncoder(nn.Module):
         maps = self.backbone(pixels, output_hidden_states=True).hidden_states[-len(self.laterals) :]
         # The levels meet at the middle one, a sixteenth of the picture in a ResNet-50.
         size = maps[len(maps) // 2].shape[-2:]
-        levels = [F.adaptive_avg_pool2d(level, size) if level.shape[-1] > size[-1] else F.interpolate(level, size) for level in maps]
+        levels = [
+            F.adaptive_avg_pool2d(level, size) if level.shape[-1] > size[-1] else F.interpolate(level, size)
+            for level in maps
+        ]
         fused: Any = sum(lateral(level.flatten(2).mT) for lateral, level in zip(self.laterals, levels, strict=True))
         return self.norm(fused) + _positions(size[0], size[1], fused.shape[-1], fused.device)
 
@@ -61,7 +69,9 @@ class VisionEncoder(nn.Module):
 
 def _positions(height: int, width: int, channels: int, device: torch.device) -> torch.Tensor:
     """Sines and cosines of each cell's place as a share of the picture, so any size works. (height * width, channels)."""
-    rows, columns = torch.meshgrid(*((torch.arange(n, device=device) + 0.5) / n for n in (height, width)), indexing="ij")
+    rows, columns = torch.meshgrid(
+        *((torch.arange(n, device=device) + 0.5) / n for n in (height, width)), indexing="ij"
+    )
     frequencies = torch.pi * torch.logspace(0, 4, -(-channels // 4), base=2, device=device)
     angles = torch.cat([rows.reshape(-1, 1) * frequencies, columns.reshape(-1, 1) * frequencies], dim=1)
     return torch.cat([angles.sin(), angles.cos()], dim=1)[:, :channels]

@@ -30,7 +30,9 @@ class Adversary(nn.Module):
         self.register_buffer("anchors", torch.zeros(2))  # LeCam: running mean scores of real and of made pictures
         self._scores: list[torch.Tensor] = []
 
-    def terms(self, real: torch.Tensor, made: torch.Tensor, step: int, fidelity: torch.Tensor, last_layer: torch.Tensor) -> dict[str, Term]:
+    def terms(
+        self, real: torch.Tensor, made: torch.Tensor, step: int, fidelity: torch.Tensor, last_layer: torch.Tensor
+    ) -> dict[str, Term]:
         """`fidelity` is the summed reconstruction loss, which the adaptive weight compares with at `last_layer`."""
         config = self.config
         if step <= config.start_step:
@@ -40,7 +42,9 @@ class Adversary(nn.Module):
         fooling = functional_call(self.network, constants, (made,)).float().flatten(1)
         fooling = (-fooling if config.kind == "hinge" else F.softplus(-fooling)).mean(1)
         if config.adaptive and last_layer.requires_grad:
-            norms = [torch.autograd.grad(loss, last_layer, retain_graph=True)[0].norm() for loss in (fidelity, fooling.sum())]
+            norms = [
+                torch.autograd.grad(loss, last_layer, retain_graph=True)[0].norm() for loss in (fidelity, fooling.sum())
+            ]
             fooling = fooling * (norms[0] / (norms[1] + 1e-4)).clamp(0, 1e4)
         ramp = min(1.0, (step - config.start_step) / max(1, config.ramp_steps))
 

@@ -36,7 +36,9 @@ class Residual(nn.Module):
         self.recompute = config.activation_checkpointing
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        branch = checkpoint(self._branch, x, use_reentrant=False) if self.recompute and self.training else self._branch(x)
+        branch = (
+            checkpoint(self._branch, x, use_reentrant=False) if self.recompute and self.training else self._branch(x)
+        )
         return self.nin_shortcut(x) + branch
 
     def _branch(self, x: torch.Tensor) -> torch.Tensor:

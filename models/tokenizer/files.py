@@ -69,7 +69,11 @@ def _read(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, Any] | None]:
     content = read_safetensors(path) if path.suffix == ".safetensors" else load_inertly(path)
     if isinstance(content, Mapping):
         for weights in (content.get("ema"), content.get("model"), content):
-            if isinstance(weights, Mapping) and weights and all(isinstance(value, torch.Tensor) for value in weights.values()):
+            if (
+                isinstance(weights, Mapping)
+                and weights
+                and all(isinstance(value, torch.Tensor) for value in weights.values())
+            ):
                 return dict(weights), _stored_settings(content.get("config"), path)
     raise ModelError(f"{path} has no `ema`, no `model`, and is not a state dict")
 
@@ -112,19 +116,31 @@ def _settings(config: str | Path | Mapping[str, Any], children: int = 0) -> dict
         config = values
     section = dict(config.get("model", config))  # type: ignore[union-attr]
     if unknown := sorted(set(section) - _FIELDS):
-        raise ModelError(f"unknown tokenizer settings {', '.join(unknown)}; the known ones are {', '.join(sorted(_FIELDS))}")
+        raise ModelError(
+            f"unknown tokenizer settings {', '.join(unknown)}; the known ones are {', '.join(sorted(_FIELDS))}"
+        )
     return base | {name: list(value) if name in ("multipliers", "levels") else value for name, value in section.items()}
 
 
 def _settings_from_shapes(weights: dict[str, torch.Tensor], path: Path) -> dict[str, Any]:
-    blocks = [match.groups() for name in weights if (match := re.match(r"encoder\.conv_blocks\.(\d+)\.res\.(\d+)\.conv1\.weight", name))]
+    blocks = [
+        match.groups()
+        for name in weights
+        if (match := re.match(r"encoder\.conv_blocks\.(\d+)\.res\.(\d+)\.conv1\.weight", name))
+    ]
     needed = ["encoder.conv_in.weight", "encoder.conv_out.weight", "quantize.embedding.weight"]
     if missing := [name for name in needed if name not in weights] + ["encoder.conv_blocks.*"] * (not blocks):
-        raise ModelError(f"{path} stores no config, and its shapes do not give one (missing keys: {', '.join(missing)}): pass `config`")
+        raise ModelError(
+            f"{path} stores no config, and its shapes do not give one (missing keys: {', '.join(missing)}): pass `config`"
+        )
     if "quantize.idle" in weights:
-        raise ModelError(f"{path} holds our weights with no config, and shapes cannot show model.shortcuts: pass `config`")
+        raise ModelError(
+            f"{path} holds our weights with no config, and shapes cannot show model.shortcuts: pass `config`"
+        )
     width, pixels = weights["encoder.conv_in.weight"].shape[:2]
-    widths = {int(level): len(weights[f"encoder.conv_blocks.{level}.res.{block}.conv1.weight"]) for level, block in blocks}
+    widths = {
+        int(level): len(weights[f"encoder.conv_blocks.{level}.res.{block}.conv1.weight"]) for level, block in blocks
+    }
     return {
         "width": width,
         "multipliers": [widths[level] // width for level in sorted(widths)],

@@ -63,7 +63,9 @@ class Backbone(Judge):
     def distance(self, made: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
         ours, theirs = (self._run(images, output_hidden_states=True).hidden_states[1:] for images in (made, real))
         depths, channels = range(len(ours) - 1, -1, -max(1, len(ours) // 4)), 2 if self.is_transformer else 1
-        gaps = [F.normalize(ours[i].float(), dim=channels) - F.normalize(theirs[i].float(), dim=channels) for i in depths]
+        gaps = [
+            F.normalize(ours[i].float(), dim=channels) - F.normalize(theirs[i].float(), dim=channels) for i in depths
+        ]
         return torch.stack([gap.square().sum(channels).flatten(1).mean(1) for gap in gaps]).mean(0)
 
     def features(self, images: torch.Tensor) -> torch.Tensor:
@@ -73,7 +75,9 @@ class Backbone(Judge):
     def _run(self, images: torch.Tensor, **options: bool) -> Any:
         if self.is_transformer:
             patch = self.network.config.patch_size
-            images = F.interpolate(images, [max(1, round(side / patch)) * patch for side in images.shape[2:]], mode="bilinear")
+            images = F.interpolate(
+                images, [max(1, round(side / patch)) * patch for side in images.shape[2:]], mode="bilinear"
+            )
         if self.network.config.model_type == "vit":
             options["interpolate_pos_encoding"] = True
         mean, std = self.statistics = self.statistics.to(images.device)
@@ -92,7 +96,9 @@ class Inception(Judge):
         try:
             self.network = NoTrainInceptionV3("inception-v3-compat", ["2048"], path)
         except (OSError, RuntimeError) as error:
-            raise ModelError(f"metrics.inception: cannot load {weights} ({error}); metrics.frechet_backbone needs only the Hub") from None
+            raise ModelError(
+                f"metrics.inception: cannot load {weights} ({error}); metrics.frechet_backbone needs only the Hub"
+            ) from None
 
     def features(self, images: torch.Tensor) -> torch.Tensor:
         return self.on(images.device)(((images + 1) * 127.5).round().to(torch.uint8))

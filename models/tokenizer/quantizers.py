@@ -112,7 +112,9 @@ class VectorQuantizer(Quantizer):
         if hasattr(weight, "device_mesh"):  # under FSDP each rank writes its own rows
             from torch.distributed.tensor import distribute_tensor
 
-            mask, fresh = (distribute_tensor(t, weight.device_mesh, weight.placements, src_data_rank=None) for t in (mask, fresh))
+            mask, fresh = (
+                distribute_tensor(t, weight.device_mesh, weight.placements, src_data_rank=None) for t in (mask, fresh)
+            )
         weight.copy_(torch.where(mask, fresh, weight))
         return mask
 

@@ -65,16 +65,23 @@ class TokenizerTask(Task):
         error = (made - real).abs() if self.loss.reconstruction == "l1" else (made - real).square()
         terms = {"reconstruction": Term.of_samples(error.mean((1, 2, 3)), self.loss.reconstruction_weight)}
         if self.perceptual and self.loss.perceptual_weight:
-            terms[f"perceptual_{self.perceptual.name}"] = Term.of_samples(self.perceptual.distance(made, real), self.loss.perceptual_weight)
+            terms[f"perceptual_{self.perceptual.name}"] = Term.of_samples(
+                self.perceptual.distance(made, real), self.loss.perceptual_weight
+            )
         return terms
 
     def _quantization(self, latents: Latents) -> dict[str, Term]:
         quantizer, continuous = self.tokenizer.quantize, latents.continuous.movedim(1, -1)
         with torch.autocast(continuous.device.type, enabled=False):
             errors = quantizer.distances(continuous, latents.codes)
-            terms = {name: Term.of_samples(error.mean((1, 2, 3)), getattr(self.loss, f"{name}_weight")) for name, error in errors.items()}
+            terms = {
+                name: Term.of_samples(error.mean((1, 2, 3)), getattr(self.loss, f"{name}_weight"))
+                for name, error in errors.items()
+            }
             if self.loss.entropy_weight:
-                terms["entropy"] = Term(quantizer.entropy(continuous.flatten(0, 2)) * len(continuous), weight=self.loss.entropy_weight)
+                terms["entropy"] = Term(
+                    quantizer.entropy(continuous.flatten(0, 2)) * len(continuous), weight=self.loss.entropy_weight
+                )
         return terms
 
     def evaluate(self, batch: Batch, generate: bool) -> tuple[dict[str, Term], Record]:
@@ -86,14 +93,24 @@ class TokenizerTask(Task):
             figures = {"psnr": psnr(made, real), "ssim": ssim(made, real)}
             if self.perceptual:
                 figures[f"perceptual_{self.perceptual.name}"] = self.perceptual.distance(made, real)
-            features = {name: torch.stack([judge.features(made), judge.features(real)]).cpu() for name, judge in self.frechet.items()}
-        record = {"figures": {name: values.cpu() for name, values in figures.items()}, "features": features, "codes": latents.codes.cpu()}
+            features = {
+                name: torch.stack([judge.features(made), judge.features(real)]).cpu()
+                for name, judge in self.frechet.items()
+            }
+        record = {
+            "figures": {name: values.cpu() for name, values in figures.items()},
+            "features": features,
+            "codes": latents.codes.cpu(),
+        }
         if generate:
             record["pairs"] = ((torch.cat([real, made], dim=3)[:MOST_SHOWN] + 1) * 127.5).round().byte().cpu()
         return terms, record
 
     def summarize(self, records: list[Record]) -> dict[str, float]:
-        figures = {name: torch.cat([r["figures"][name] for r in records]).double().mean().item() for name in records[0]["figures"]}
+        figures = {
+            name: torch.cat([r["figures"][name] for r in records]).double().mean().item()
+            for name in records[0]["figures"]
+        }
         shares = self._code_shares(records)
         figures["codebook_usage"] = (shares > 0).float().mean().item()
         figures["codebook_perplexity"] = torch.special.entr(shares).sum().exp().item()
@@ -109,10 +126,10 @@ class TokenizerTask(Task):
         pairs = torch.cat([record["pairs"][: record["shown"]] for record in records if record["shown"]])[:MOST_SHOWN]
         figure = Figure(figsize=(10, 7.5), layout="constrained")
         top, bottom = figure.subplots(2, 1, height_ratios=(3, 1))
-        top.imshow(make_grid(pairs, nrow=4, padding=3, pad_value=255).permute(1, 2, 0))
+        top.imshow(make_grid(pairs, nrow=4, padding=3, pad_value=255).permute(1, 2, 0).numpy())
         top.set_title("originals (left) beside reconstructions")
         top.set_axis_off()
-        bottom.plot(self._code_shares(records).sort(descending=True).values)
+        bottom.plot(self._code_shares(records).sort(descending=True).values.numpy())
         bottom.set(xlabel="codes, most used first", ylabel="share of tokens", ylim=(0, None))
         figure.savefig(path, dpi=90)
 
@@ -126,7 +143,11 @@ class TokenizerTask(Task):
     def load_export(self, path: str) -> None:
         config = self.tokenizer.config
         loaded = load_visual_tokenizer(path, dataclasses.asdict(config))
-        for name in ("shortcuts", "quantizer", *(["levels"] if config.quantizer == "fsq" else [])):  # shapes cannot show these
+        for name in (
+            "shortcuts",
+            "quantizer",
+            *(["levels"] if config.quantizer == "fsq" else []),
+        ):  # shapes cannot show these
             if getattr(loaded.config, name) != getattr(config, name):
                 raise ModelError(f"{path} needs model.{name}={getattr(loaded.config, name)}")
         load_exactly(self.tokenizer, loaded.state_dict(), path)

@@ -23,7 +23,11 @@ def assemble_processor(config: VLMConfig) -> Any:
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     side, has_class_token = vision.image_size, vision.model_type == "clip_vision_model"
     pixels = {"size": {"height": side, "width": side}, "image_mean": own.image_mean, "image_std": own.image_std}
-    grids = [[rows * side, columns * side] for rows in range(1, config.max_tiles + 1) for columns in range(1, config.max_tiles // rows + 1)]
+    grids = [
+        [rows * side, columns * side]
+        for rows in range(1, config.max_tiles + 1)
+        for columns in range(1, config.max_tiles // rows + 1)
+    ]
     return hf.LlavaOnevisionProcessor(
         image_processor=hf.LlavaOnevisionImageProcessor(image_grid_pinpoints=grids, **pixels),
         video_processor=hf.LlavaOnevisionVideoProcessor(**pixels),
@@ -55,8 +59,16 @@ def assemble_model(config: VLMConfig, processor: Any) -> Any:
     )  # fmt: skip
     with torch.device("meta"):
         model = hf.LlavaOnevisionForConditionalGeneration(whole)
-    model.model.vision_tower, model.model.language_model, model.lm_head = tower, language.base_model, language.get_output_embeddings()
-    model.config.vision_config, model.config.text_config, model.generation_config = tower.config, language.config, language.generation_config
+    model.model.vision_tower, model.model.language_model, model.lm_head = (
+        tower,
+        language.base_model,
+        language.get_output_embeddings(),
+    )
+    model.config.vision_config, model.config.text_config, model.generation_config = (
+        tower.config,
+        language.config,
+        language.generation_config,
+    )
     model.model.multi_modal_projector = type(model.model.multi_modal_projector)(whole)
     newline = processor.tokenizer.encode("\n", add_special_tokens=False)[-1]
     model.model.image_newline = nn.Parameter(language.get_input_embeddings().weight[newline].detach().float().clone())

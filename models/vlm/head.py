@@ -8,10 +8,16 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 
-def cross_entropy(hidden: torch.Tensor, labels: torch.Tensor, head: nn.Linear, chunk: int, softcap: float | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+def cross_entropy(
+    hidden: torch.Tensor, labels: torch.Tensor, head: nn.Linear, chunk: int, softcap: float | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
     """The summed loss of (N, width) states, and each target's loss without a gradient."""
     device = hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device) else hidden.dtype
+    dtype = (
+        torch.get_autocast_dtype(device)
+        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+        else hidden.dtype
+    )
     if head.bias is None and not softcap and dtype != torch.float16 and torch.is_grad_enabled():
         return _OnePass.apply(hidden, head.weight, labels, chunk, dtype)
 
@@ -29,7 +35,9 @@ class _OnePass(torch.autograd.Function):
     """Turns each chunk's logits into their gradient in place, so they are neither kept nor computed twice."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor, chunk: int, dtype: torch.dtype) -> Any:
+    def forward(
+        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor, chunk: int, dtype: torch.dtype
+    ) -> Any:
         table, losses, to_hidden, to_weight = weight.to(dtype), [], [], None
         space = table.new_empty(min(chunk, len(hidden)), len(table))
         for states, wanted in zip(hidden.to(dtype).split(chunk), labels[:, None].split(chunk), strict=True):

@@ -26,7 +26,9 @@ def why_not_flat(config: Any) -> str | None:
     text = config.get_text_config()
     if other := set(getattr(text, "layer_types", None) or ()) - {"full_attention"}:
         return f"its {', '.join(sorted(other))} layers would not stop at a sample's end"
-    if config.model_type not in FLAT_FAMILIES or not (config.model_type.startswith("qwen") or text.model_type in _PLAIN_DECODERS):
+    if config.model_type not in FLAT_FAMILIES or not (
+        config.model_type.startswith("qwen") or text.model_type in _PLAIN_DECODERS
+    ):
         return f"flat rows have not been shown exact for {config.model_type} with {text.model_type}"
     return None
 
@@ -37,7 +39,9 @@ def prepare_flat(model: Any) -> None:
     if hasattr(decoder, "_deepstack_process"):  # the stock method indexes with a mask, which waits for the GPU
         stock = decoder._deepstack_process
         decoder._deepstack_process = lambda hidden, places, extra: (
-            stock(hidden, places, extra) if places.dtype == torch.bool else hidden.index_add(1, places, extra[None].to(hidden.dtype))
+            stock(hidden, places, extra)
+            if places.dtype == torch.bool
+            else hidden.index_add(1, places, extra[None].to(hidden.dtype))
         )
 
 
@@ -46,24 +50,43 @@ def run_flat(model: Any, batch: Batch, media: list[Inputs], **options: Any) -> A
     host, embed = batch["host"], model.get_input_embeddings()
     device = embed.weight.device
     inputs = FLAT_FAMILIES[model.config.model_type](model, host, embed(send(host["input_ids"], device)), media)
-    inputs["inputs_embeds"], inputs["position_ids"] = inputs["inputs_embeds"][None], send(inputs["position_ids"], device)
+    inputs["inputs_embeds"], inputs["position_ids"] = (
+        inputs["inputs_embeds"][None],
+        send(inputs["position_ids"], device),
+    )
     return model.get_decoder()(**inputs, use_cache=False, segments=Segments(host["lengths"], device), **options)
 
 
-def padded_inputs(model: Any, rows: list[torch.Tensor], host: Inputs, media: list[Inputs], pad_id: int, side: str) -> Inputs:
+def padded_inputs(
+    model: Any, rows: list[torch.Tensor], host: Inputs, media: list[Inputs], pad_id: int, side: str
+) -> Inputs:
     """What the stock processor would give for these token rows."""
     ids = pad_sequence(rows, batch_first=True, padding_value=pad_id, padding_side=side)
-    inputs = {"input_ids": ids, "attention_mask": pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side=side)}
+    inputs = {
+        "input_ids": ids,
+        "attention_mask": pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side=side),
+    }
     accepted = inspect.signature(model.base_model.forward).parameters
-    inputs |= {name: _token_kinds(model.config, ids) for name in ("mm_token_type_ids", "token_type_ids") if name in accepted}
+    inputs |= {
+        name: _token_kinds(model.config, ids) for name in ("mm_token_type_ids", "token_type_ids") if name in accepted
+    }
     inputs |= {name: value for name, value in host["media"].items() if name in accepted}
     inputs = {name: send(value, model.get_input_embeddings().weight.device) for name, value in inputs.items()}
-    if host.get("features") or len({each["pixel_values_videos"].shape for each in media if "pixel_values_videos" in each}) > 1:
+    if (
+        host.get("features")
+        or len({each["pixel_values_videos"].shape for each in media if "pixel_values_videos" in each}) > 1
+    ):
         # The features are at hand already, or clips of different lengths cannot be stacked.
         embeds = model.get_input_embeddings()(inputs.pop("input_ids")).flatten(0, 1)
         embeds = _with_features(model, ids.flatten(), embeds, host.get("features") or _features(model, media))
         return inputs | {"inputs_embeds": embeds.unflatten(0, ids.shape)}
     return inputs | _merged(media)
+
+
+def normalised(pixels: torch.Tensor, statistics: torch.Tensor, depth: int | None) -> torch.Tensor:
+    """uint8 with colours third from last, to floats. With Qwen-VL's temporal `depth`, to its flat patches."""
+    pixels = pixels.to(torch.float32, memory_format=torch.contiguous_format).sub_(statistics[0]).div_(statistics[1])
+    return pixels.expand(-1, -1, depth, -1).flatten(1) if depth else pixels  # an image fills the depth by repeating
 
 
 def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -86,8 +109,13 @@ def _merged(media: list[Inputs]) -> Inputs:
     for name in dict.fromkeys(name for each in media for name in each):
         tensors = [each[name] for each in media if name in each]
         most = [max(sizes) for sizes in zip(*(tensor.shape[1:] for tensor in tensors), strict=True)]
-        pads = [[gap for size, full in zip(t.shape[:0:-1], most[::-1], strict=True) for gap in (0, full - size)] for t in tensors]
-        merged[name] = torch.cat([F.pad(tensor, pad) if any(pad) else tensor for tensor, pad in zip(tensors, pads, strict=True)])
+        pads = [
+            [gap for size, full in zip(t.shape[:0:-1], most[::-1], strict=True) for gap in (0, full - size)]
+            for t in tensors
+        ]
+        merged[name] = torch.cat(
+            [F.pad(tensor, pad) if any(pad) else tensor for tensor, pad in zip(tensors, pads, strict=True)]
+        )
     return merged
 
 
@@ -98,10 +126,16 @@ def _features(model: Any, media: list[Inputs]) -> dict[int, torch.Tensor]:
         1: [model.base_model.get_image_features(**images)] if images else [],
         2: [model.base_model.get_video_features(**each) for each in media if "pixel_values_videos" in each],
     }
-    return {kind: torch.cat([part.flatten(0, -2) for output in found for part in output.pooler_output]) for kind, found in outputs.items() if found}
+    return {
+        kind: torch.cat([part.flatten(0, -2) for output in found for part in output.pooler_output])
+        for kind, found in outputs.items()
+        if found
+    }
 
 
-def _with_features(model: Any, ids: torch.Tensor, embeds: torch.Tensor, features: dict[int, torch.Tensor]) -> torch.Tensor:
+def _with_features(
+    model: Any, ids: torch.Tensor, embeds: torch.Tensor, features: dict[int, torch.Tensor]
+) -> torch.Tensor:
     for kind, values in features.items():
         embeds = embeds.index_copy(0, send(_places(model.config, ids, kind), embeds.device), values.to(embeds.dtype))
     return embeds
@@ -112,7 +146,10 @@ def _plain_inputs(model: Any, host: Inputs, embeds: torch.Tensor, media: list[In
     if "features" in host:
         host["features"] = features
     positions = torch.cat([torch.arange(length) for length in host["lengths"]])
-    return {"inputs_embeds": _with_features(model, host["input_ids"], embeds, features), "position_ids": positions[None]}
+    return {
+        "inputs_embeds": _with_features(model, host["input_ids"], embeds, features),
+        "position_ids": positions[None],
+    }
 
 
 def _qwen_inputs(model: Any, host: Inputs, embeds: torch.Tensor, media: list[Inputs]) -> Inputs:
@@ -120,14 +157,20 @@ def _qwen_inputs(model: Any, host: Inputs, embeds: torch.Tensor, media: list[Inp
     ids, grids = host["input_ids"], host["media"]
     rows = pad_sequence(ids.split(host["lengths"]), batch_first=True, padding_value=-1)
     real = rows >= 0
-    spatial, _ = model.model.get_rope_index(rows, mm_token_type_ids=_token_kinds(model.config, rows), attention_mask=real, **grids)
+    spatial, _ = model.model.get_rope_index(
+        rows, mm_token_type_ids=_token_kinds(model.config, rows), attention_mask=real, **grids
+    )
     in_sample = torch.arange(rows.shape[1]).expand_as(rows)
     inputs = {"inputs_embeds": embeds, "position_ids": torch.cat([in_sample[None], spatial])[:, real][:, None]}
     if not media:
         return inputs
     # Images and videos share the tower, so one call serves both.
     kinds = [(1, "pixel_values", "image_grid_thw"), (2, "pixel_values_videos", "video_grid_thw")]
-    present = [(_places(model.config, ids, kind), media[0][pixels], grids[grid]) for kind, pixels, grid in kinds if grid in grids]
+    present = [
+        (_places(model.config, ids, kind), media[0][pixels], grids[grid])
+        for kind, pixels, grid in kinds
+        if grid in grids
+    ]
     places, pixels, grid = (torch.cat(side) if len(side) > 1 else side[0] for side in zip(*present, strict=True))
     output = model.model.visual(pixels, grid_thw=grid, **_tower_layout(model.model.visual, grid, embeds.device))
     places = send(places, embeds.device)
@@ -145,7 +188,11 @@ def _tower_layout(tower: Any, grid: torch.Tensor, device: torch.device) -> Input
     layout = {"position_ids": vision_utils.get_vision_position_ids(grid, merge)}
     if hasattr(tower, "pos_embed"):
         layout["interp_indices"], layout["interp_weights"] = vision_utils.get_vision_interpolation_indices_and_weights(
-            grid, tower.num_grid_per_side, mode=tower.interpolation_mode, align_corners=tower.interpolation_align_corners, spatial_merge_size=merge
+            grid,
+            tower.num_grid_per_side,
+            mode=tower.interpolation_mode,
+            align_corners=tower.interpolation_align_corners,
+            spatial_merge_size=merge,
         )
     layout = {name: send(tensor, device) for name, tensor in layout.items()}
     if hasattr(tower, "window_size"):

@@ -9,15 +9,26 @@ Words = list[str]
 
 def split_words(text: str) -> Words:
     """Lower case, without punctuation. Chinese and Japanese characters count as a word each."""
-    return re.findall(r"[\u3040-\u30ff\u3400-\u9fff]|'s\b|[^\W\u3040-\u30ff\u3400-\u9fff]+(?:(?:-|(?<=\d)[.,](?=\d))\w+)*", text.lower())
+    return re.findall(
+        r"[\u3040-\u30ff\u3400-\u9fff]|'s\b|[^\W\u3040-\u30ff\u3400-\u9fff]+(?:(?:-|(?<=\d)[.,](?=\d))\w+)*",
+        text.lower(),
+    )
 
 
 def caption_scores(predictions: list[str], references: list[list[str]]) -> dict[str, float]:
-    guesses, truths = [split_words(text) for text in predictions], [[split_words(text) for text in texts] for texts in references]
+    guesses, truths = (
+        [split_words(text) for text in predictions],
+        [[split_words(text) for text in texts] for texts in references],
+    )
     pairs = list(zip(guesses, truths, strict=True))
     exact = [_plain(guess) in map(_plain, texts) for guess, texts in zip(predictions, references, strict=True)]
     rouge = [_rouge_l(guess, truth) for guess, truth in pairs]
-    return {"exact_match": sum(exact) / len(exact), "bleu4": _bleu(pairs), "rouge_l": sum(rouge) / len(rouge), "cider": _cider(pairs)}
+    return {
+        "exact_match": sum(exact) / len(exact),
+        "bleu4": _bleu(pairs),
+        "rouge_l": sum(rouge) / len(rouge),
+        "cider": _cider(pairs),
+    }
 
 
 def _plain(text: str) -> str:
@@ -54,7 +65,10 @@ def _rouge_l(guess: Words, truths: list[Words]) -> float:
         shared.append(row[-1])
     if not any(shared):
         return 0.0
-    precision, recall = max(shared) / len(guess), max(count / max(1, len(truth)) for count, truth in zip(shared, truths, strict=True))
+    precision, recall = (
+        max(shared) / len(guess),
+        max(count / max(1, len(truth)) for count, truth in zip(shared, truths, strict=True)),
+    )
     return (1 + 1.2**2) * precision * recall / (recall + 1.2**2 * precision)
 
 
@@ -62,9 +76,14 @@ def _cider(pairs: list[tuple[Words, list[Words]]]) -> float:
     """CIDEr-D, with document frequencies from these references."""
     total = 0.0
     for size in range(1, 5):
-        documents = Counter(gram for _, truths in pairs for gram in {g for truth in truths for g in _grams(truth, size)})
+        documents = Counter(
+            gram for _, truths in pairs for gram in {g for truth in truths for g in _grams(truth, size)}
+        )
         for guess, truths in pairs:
-            ours, *others = ({g: n * math.log(len(pairs) / max(1, documents[g])) for g, n in _grams(words, size).items()} for words in (guess, *truths))
+            ours, *others = (
+                {g: n * math.log(len(pairs) / max(1, documents[g])) for g, n in _grams(words, size).items()}
+                for words in (guess, *truths)
+            )
             for truth, theirs in zip(truths, others, strict=True):
                 overlap = sum(min(value, theirs.get(gram, 0)) * theirs.get(gram, 0) for gram, value in ours.items())
                 norms = math.hypot(*ours.values()) * math.hypot(*theirs.values())

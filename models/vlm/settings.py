@@ -13,9 +13,13 @@ class LoraSettings:
     rank: Positive = 16  # The adapters' rank.
     alpha: Weight = 32.0  # Their output is scaled by `alpha / rank`.
     dropout: Annotated[float, (0, 1)] = 0.0  # On their input.
-    parts: list[Literal["vision", "connector", "language"]] = field(default_factory=lambda: ["language"])  # These get adapters and are frozen; the other parts train by their rates.
+    parts: list[Literal["vision", "connector", "language"]] = field(
+        default_factory=lambda: ["language"]
+    )  # These get adapters and are frozen; the other parts train by their rates.
     modules: list[str] | None = None  # Ends of layer names, such as `q_proj`. Null: every linear layer but the head.
-    export: Literal["merged", "adapter"] = field(default="merged", metadata=_EDITABLE)  # A whole model, or a peft adapter with the fully trained parts.
+    export: Literal["merged", "adapter"] = field(
+        default="merged", metadata=_EDITABLE
+    )  # A whole model, or a peft adapter with the fully trained parts.
 
 
 @dataclass
@@ -46,7 +50,7 @@ class VLMConfig:
 
     def __post_init__(self) -> None:
         parts = [self.vision_encoder, self.language_model]
-        if (any(parts) if self.name else not all(parts)):
+        if any(parts) if self.name else not all(parts):
             raise ModelError("set model.name, or else both model.vision_encoder and model.language_model")
         if self.lora and self.lora.export == "adapter" and not self.name:
             raise ModelError("model.lora.export=adapter needs a base model to apply it to: use merged when assembling")

@@ -16,7 +16,7 @@ from .attention import stock_attention
 from .build import load_stock_model, load_vlm
 from .head import cross_entropy
 from .lora import add_adapters, save_adapter
-from .rows import Inputs, is_qwen, padded_inputs, prepare_flat, run_flat, send, why_not_flat
+from .rows import Inputs, is_qwen, normalised, padded_inputs, prepare_flat, run_flat, send, why_not_flat
 from .scores import caption_scores
 from .settings import VLMConfig, VLMLoss, VLMMetrics
 
@@ -38,7 +38,9 @@ class VLMTask(Task):
         if loss.router_weight is not None and not self._balance:
             raise ModelError(f"loss.router_weight is set, but {model.config.model_type} has no router")
         image = processor.image_processor
-        self.register_buffer("statistics", 255 * torch.tensor([image.image_mean, image.image_std]).view(2, 3, 1, 1), persistent=False)
+        self.register_buffer(
+            "statistics", 255 * torch.tensor([image.image_mean, image.image_std]).view(2, 3, 1, 1), persistent=False
+        )
 
         obstacle = why_not_flat(model.config)
         self.flat = config.flat_rows and not obstacle
@@ -46,14 +48,21 @@ class VLMTask(Task):
             prepare_flat(model)
         elif config.flat_rows:
             log.warning("%s trains on padded rows, because %s", model.config.model_type, obstacle)
-        self._peft = [add_adapters(model, config.lora, self._stock_part)] if config.lora else []  # a list keeps it out of the state
+        self._peft = (
+            [add_adapters(model, config.lora, self._stock_part)] if config.lora else []
+        )  # a list keeps it out of the state
         if config.activation_checkpointing:
             enable_recomputation(model)
         if config.compile:
             for block in model.modules():
                 if type(block).__name__ in model._no_split_modules:
                     block.compile(dynamic=True)
-        self._seeing = [(module, name) for path, module in model.named_modules() for name, _ in module.named_parameters(recurse=False) if self._stock_part(f"{path}.{name}".replace(".lora_", ".")) != "language"]
+        self._seeing = [
+            (module, name)
+            for path, module in model.named_modules()
+            for name, _ in module.named_parameters(recurse=False)
+            if self._stock_part(f"{path}.{name}".replace(".lora_", ".")) != "language"
+        ]
         model.get_input_embeddings().register_forward_hook(self._involve_vision)
 
     def forward(self, batch: Batch) -> dict[str, Term]:
@@ -64,12 +73,26 @@ class VLMTask(Task):
         if (scale := getattr(self.text_config, "logit_scale", 1) / getattr(self.text_config, "logits_scaling", 1)) != 1:
             states = states * scale
         softcap = getattr(self.text_config, "final_logit_softcapping", None)
-        total, each = cross_entropy(states, send(host["labels"][targets], device), self.model.get_output_embeddings(), self.loss.chunk_tokens, softcap)
+        total, each = cross_entropy(
+            states,
+            send(host["labels"][targets], device),
+            self.model.get_output_embeddings(),
+            self.loss.chunk_tokens,
+            softcap,
+        )
         owners = torch.repeat_interleave(torch.tensor(host["lengths"]))[targets]
-        terms = {"text": Term(total, "targets", per_sample=each.new_zeros(len(host["lengths"])).index_add_(0, send(owners, device), each))}
+        terms = {
+            "text": Term(
+                total,
+                "targets",
+                per_sample=each.new_zeros(len(host["lengths"])).index_add_(0, send(owners, device), each),
+            )
+        }
         if self._balance and router_logits:
             balance = self._balance(router_logits, router_logits[0].shape[-1], self.text_config.num_experts_per_tok)
-            weight = self.text_config.router_aux_loss_coef if self.loss.router_weight is None else self.loss.router_weight
+            weight = (
+                self.text_config.router_aux_loss_coef if self.loss.router_weight is None else self.loss.router_weight
+            )
             terms["router"] = Term(balance * len(hidden), "tokens", weight)
         return terms | self.extra_terms(batch, hidden)
 
@@ -87,13 +110,20 @@ class VLMTask(Task):
         inputs = padded_inputs(self.model, host["input_ids"].split(host["lengths"]), host, media, self.pad_id, "right")
         output = self.model.base_model(**inputs, use_cache=False, **options)
         real = inputs["attention_mask"].flatten().bool()
-        return output.last_hidden_state.flatten(0, 1)[real], tuple(logits[real] for logits in getattr(output, "router_logits", None) or ())
+        return output.last_hidden_state.flatten(0, 1)[real], tuple(
+            logits[real] for logits in getattr(output, "router_logits", None) or ()
+        )
 
     def generate(self, batch: Batch) -> list[str]:
         """Greedy answers to each sample's last question."""
         host = batch["host"]
-        prompts = [row[:length] for row, length in zip(host["input_ids"].split(host["lengths"]), host["prompt_length"], strict=True)]
-        with stock_attention(*{id(m.config): m.config for m in self.model.modules() if hasattr(m, "_no_split_modules")}.values()):
+        prompts = [
+            row[:length]
+            for row, length in zip(host["input_ids"].split(host["lengths"]), host["prompt_length"], strict=True)
+        ]
+        with stock_attention(
+            *{id(m.config): m.config for m in self.model.modules() if hasattr(m, "_no_split_modules")}.values()
+        ):
             inputs = padded_inputs(self.model, prompts, host, self._normalised(batch["media"]), self.pad_id, "left")
             output = self.model.generate(
                 **inputs, max_new_tokens=self.metrics.max_new_tokens, do_sample=False, num_beams=1, repetition_penalty=1.0,
@@ -102,7 +132,10 @@ class VLMTask(Task):
             )  # fmt: skip
         answers = output[:, inputs["input_ids"].shape[1] :] if "input_ids" in inputs else output
         ending = getattr(self.config.template, "turn_end", "").strip()
-        return [text.strip().removesuffix(ending).strip() for text in self.processor.tokenizer.batch_decode(answers, skip_special_tokens=True)]
+        return [
+            text.strip().removesuffix(ending).strip()
+            for text in self.processor.tokenizer.batch_decode(answers, skip_special_tokens=True)
+        ]
 
     def part_of(self, parameter: str) -> str:
         """Parameters that a subclass adds beside the model count as the connector's."""
@@ -128,21 +161,29 @@ class VLMTask(Task):
         return embeds + 0 * torch.stack([weight.flatten()[0].to(embeds.dtype) for weight in weights]).sum()
 
     def _normalised(self, media: list[Inputs]) -> list[Inputs]:
-        def normalise(pixels: torch.Tensor) -> torch.Tensor:
-            pixels = pixels.to(torch.float32, memory_format=torch.contiguous_format).sub_(self.statistics[0]).div_(self.statistics[1])
-            if is_qwen(self.model):  # (patches, 3, depth, area); an image fills the temporal depth by repeating itself
-                return pixels.expand(-1, -1, self.model.config.vision_config.temporal_patch_size, -1).flatten(1)
-            return pixels
-
-        return [{name: normalise(t) if name.startswith("pixel_values") and t.dtype == torch.uint8 else t for name, t in each.items()} for each in media]
+        depth = self.model.config.vision_config.temporal_patch_size if is_qwen(self.model) else None
+        return [
+            {
+                name: normalised(t, self.statistics, depth)
+                if name.startswith("pixel_values") and t.dtype == torch.uint8
+                else t
+                for name, t in each.items()
+            }
+            for each in media
+        ]
 
     def evaluate(self, batch: Batch, generate: bool) -> tuple[dict[str, Term], Record]:
-        batch = batch | {"host": batch["host"] | {"features": None}}  # a place for vision features, so that generation reuses them
+        batch = batch | {
+            "host": batch["host"] | {"features": None}
+        }  # a place for vision features, so that generation reuses them
         terms, record = self.forward(batch), {}
         if generate:
             host = batch["host"]
             columns = batch["keys"], batch["sources"], host["question"], self.generate(batch), host["references"]
-            record["predictions"] = [dict(zip(("key", "source", "question", "prediction", "references"), row, strict=True)) for row in zip(*columns, strict=True)]
+            record["predictions"] = [
+                dict(zip(("key", "source", "question", "prediction", "references"), row, strict=True))
+                for row in zip(*columns, strict=True)
+            ]
             record["thumbnails"] = host["thumbnails"]
         return terms, record
 
@@ -151,7 +192,10 @@ class VLMTask(Task):
         return caption_scores([row["prediction"] for row in rows], [row["references"] for row in rows]) if rows else {}
 
     def draw(self, records: list[Record], path: Path) -> None:
-        lines = [[f"asked: {row['question']}", f"model: {row['prediction']}", f"truth: {row['references'][0]}"] for row in shown(records, "predictions")]
+        lines = [
+            [f"asked: {row['question']}", f"model: {row['prediction']}", f"truth: {row['references'][0]}"]
+            for row in shown(records, "predictions")
+        ]
         draw_sheet(list(zip(shown(records, "thumbnails"), lines, strict=True)), path)
 
     def export(self, folder: Path) -> None:
@@ -176,7 +220,9 @@ class VLMTask(Task):
         weights = load_vlm(path)[0].state_dict()
         renamed = {name.replace(".base_layer.", "."): name for name in own}
         fresh = {name: tensor for name, tensor in own.items() if ".lora_" in name}
-        load_exactly(self.model.float(), fresh | {renamed.get(name, name): tensor for name, tensor in weights.items()}, path)
+        load_exactly(
+            self.model.float(), fresh | {renamed.get(name, name): tensor for name, tensor in weights.items()}, path
+        )
 
     def usage(self) -> str:
         return (

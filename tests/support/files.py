@@ -24,7 +24,10 @@ def captioned(count, prefix="s"):
     """(key, members) for each sample."""
     rng = random.Random(prefix)
     captions = [" ".join(rng.choices(WORDS, k=rng.randint(2, 9))) for _ in range(count)]
-    return [(f"{prefix}{index:04d}", {"jpg": jpeg(index, (32 + 16 * (index % 2), 32)), "txt": captions[index].encode()}) for index in range(count)]
+    return [
+        (f"{prefix}{index:04d}", {"jpg": jpeg(index, (32 + 16 * (index % 2), 32)), "txt": captions[index].encode()})
+        for index in range(count)
+    ]
 
 
 def write_tar(path, samples, **options):
@@ -76,7 +79,11 @@ def write_video(path, frames=40, codec="libx264", rate=10, size=(48, 32), times=
         if times:
             stream.codec_context.time_base = Fraction(1, 1000)
         for index in range(frames):
-            ramp = (np.arange(size[0])[None, :, None] * 4 + np.arange(size[1])[:, None, None] * 2 + index * np.array([3, 5, 7])) % 256
+            ramp = (
+                np.arange(size[0])[None, :, None] * 4
+                + np.arange(size[1])[:, None, None] * 2
+                + index * np.array([3, 5, 7])
+            ) % 256
             frame = av.VideoFrame.from_ndarray(ramp.astype(np.uint8), format="rgb24")
             if times:
                 frame.pts, frame.time_base = times[index], Fraction(1, 1000)

@@ -13,7 +13,12 @@ class Hub(Handler):
         self.answer(200, json.dumps(value).encode(), {"Content-Type": "application/json"})
 
     def entry(self, root, path):
-        return {"type": "file" if path.is_file() else "directory", "path": str(path.relative_to(root)), "size": path.stat().st_size, "oid": "0" * 40}
+        return {
+            "type": "file" if path.is_file() else "directory",
+            "path": str(path.relative_to(root)),
+            "size": path.stat().st_size,
+            "oid": "0" * 40,
+        }
 
     def do_GET(self):
         path, _, query = unquote(self.path).partition("?")
@@ -34,7 +39,12 @@ class Hub(Handler):
         if not (root / rest).exists():
             return self.answer(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         if action == "tree":
-            return self.json([self.entry(root, item) for item in sorted((root / rest).glob("**/*" if "recursive=true" in query.lower() else "*"))])
+            return self.json(
+                [
+                    self.entry(root, item)
+                    for item in sorted((root / rest).glob("**/*" if "recursive=true" in query.lower() else "*"))
+                ]
+            )
         return self.send_file(root / rest, {"X-Repo-Commit": commit, "ETag": '"0"'})
 
     do_HEAD = do_POST = do_GET
@@ -46,9 +56,16 @@ class Uploads(Handler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
         self.server.requests.append((self.path, body))
-        reply = {"url": f"{self.server.url}/owner/model", "commitUrl": f"{self.server.url}/owner/model/commit/{'c' * 40}", "commitOid": "c" * 40}
+        reply = {
+            "url": f"{self.server.url}/owner/model",
+            "commitUrl": f"{self.server.url}/owner/model/commit/{'c' * 40}",
+            "commitOid": "c" * 40,
+        }
         if "/preupload/" in self.path:
-            reply["files"] = [{"path": item["path"], "uploadMode": "regular", "shouldIgnore": False} for item in json.loads(body)["files"]]
+            reply["files"] = [
+                {"path": item["path"], "uploadMode": "regular", "shouldIgnore": False}
+                for item in json.loads(body)["files"]
+            ]
         for line in map(json.loads, body.splitlines()) if "/commit/" in self.path else ():
             if line["key"] == "file":
                 (self.server.folder / line["value"]["path"]).write_bytes(base64.b64decode(line["value"]["content"]))

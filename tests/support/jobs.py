@@ -15,10 +15,25 @@ from unittest import mock
 import pytest
 
 ROOT = Path(__file__).parents[2]
-SMALL = ["train.steps=4", "train.global_batch_size=8", "train.micro_batch_size=2", "log.every=1", "checkpoint.every=2", "data.val=[]", "eval.generate_samples=0", "optimizer.warmup_steps=1"]
+SMALL = [
+    "train.steps=4",
+    "train.global_batch_size=8",
+    "train.micro_batch_size=2",
+    "log.every=1",
+    "checkpoint.every=2",
+    "data.val=[]",
+    "eval.generate_samples=0",
+    "optimizer.warmup_steps=1",
+]
 SMALLER = {
     "vlm": ["metrics.max_new_tokens=3"],
-    "tokenizer": ["data.image_size=32", "model.width=8", "model.latent_channels=8", "model.codebook_size=64", "model.revive_after=2"],
+    "tokenizer": [
+        "data.image_size=32",
+        "model.width=8",
+        "model.latent_channels=8",
+        "model.codebook_size=64",
+        "model.revive_after=2",
+    ],
     "mlm": ["data.image_size=32", "model.text_config.hidden_size=32", "model.text_config.hidden_dropout_prob=0.1"],
 }
 _SERVER = multiprocessing.get_context("forkserver")
@@ -29,7 +44,15 @@ def arguments(task, output, source, *overrides):
     """The task's demo config at the smallest size, on a source of the test's."""
     sources = json.dumps(source if isinstance(source, list) else [source], default=str)
     config = str(ROOT / "configs" / task / "demo.yaml")
-    return [f"train_{task}", config, f"output_dir={output}", f"data.train={sources}", *SMALL, *SMALLER[task], *overrides]
+    return [
+        f"train_{task}",
+        config,
+        f"output_dir={output}",
+        f"data.train={sources}",
+        *SMALL,
+        *SMALLER[task],
+        *overrides,
+    ]
 
 
 def run(module, *words):
@@ -45,7 +68,11 @@ def train(task, output, source, *overrides):
 
 def metrics(folder):
     path = Path(folder) / "metrics.jsonl"
-    return [json.loads(line) for line in path.read_text().splitlines(keepends=True) if line.endswith("\n")] if path.exists() else []
+    return (
+        [json.loads(line) for line in path.read_text().splitlines(keepends=True) if line.endswith("\n")]
+        if path.exists()
+        else []
+    )
 
 
 def losses(rows):
@@ -69,7 +96,12 @@ class Job:
     def __init__(self, logs, words, ranks=1, before=None):
         logs.mkdir(parents=True, exist_ok=True)
         self.logs = [logs / f"rank{rank}.{time.monotonic_ns()}.log" for rank in range(ranks)]
-        group = {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        group = {
+            "WORLD_SIZE": str(ranks),
+            "LOCAL_WORLD_SIZE": str(ranks),
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(free_port()),
+        }
         self.processes = []
         for rank, log in enumerate(self.logs):
             environment = dict(os.environ) | (group | {"RANK": str(rank), "LOCAL_RANK": str(rank)} if ranks > 1 else {})
@@ -130,11 +162,15 @@ def record_keys(folder):
 
     def noting(self, number, batches):
         with (Path(folder) / f"keys{self.ranks.rank}.jsonl").open("a") as file:
-            file.writelines(json.dumps([number, batch["index"], batch["sources"], batch["keys"]]) + "\n" for batch in batches)
+            file.writelines(
+                json.dumps([number, batch["index"], batch["sources"], batch["keys"]]) + "\n" for batch in batches
+            )
         return step(self, number, batches)
 
     Stepper.step = noting
 
 
 def recorded_keys(folder):
-    return sorted(json.loads(line) for path in Path(folder).glob("keys*.jsonl") for line in path.read_text().splitlines())
+    return sorted(
+        json.loads(line) for path in Path(folder).glob("keys*.jsonl") for line in path.read_text().splitlines()
+    )

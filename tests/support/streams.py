@@ -17,10 +17,15 @@ class Keys(Recipe):
         text = sample.captions()[0]
         if text == "bad":
             raise BadSample("marked_bad", "the test says so")
-        return [{"draw": rng.random(), "label": sample.label(), "counts": {"tokens": len(text)}} for _ in range(self.copies)]
+        return [
+            {"draw": rng.random(), "label": sample.label(), "counts": {"tokens": len(text)}} for _ in range(self.copies)
+        ]
 
     def collate(self, examples):
-        return {"draws": [example["draw"] for example in examples], "labels": [example["label"] for example in examples]}
+        return {
+            "draws": [example["draw"] for example in examples],
+            "labels": [example["label"] for example in examples],
+        }
 
 
 def config_of(*sources, **settings):
@@ -32,7 +37,9 @@ def read(config, count, *, ranks=1, batch_size=3, state=None, recipe=None, seed=
     """`count` micro-batches from each rank, in stream order, and the state that a checkpoint would hold."""
     batches, states = [], []
     for rank in range(ranks):
-        stream = Stream(config, recipe or Keys(), seed=seed, batch_size=batch_size, rank=rank, world_size=ranks, state=state)
+        stream = Stream(
+            config, recipe or Keys(), seed=seed, batch_size=batch_size, rank=rank, world_size=ranks, state=state
+        )
         with closing(stream.batches()) as source:
             batches += itertools.islice(source, count)
         states.append(stream.state())

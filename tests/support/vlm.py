@@ -43,7 +43,10 @@ def chat(*turns):
         return {"type": kind, kind: value}
 
     roles = ("user", "assistant")
-    messages = [{"role": roles[i % 2], "content": [part(v) for v in ([turn] if isinstance(turn, str) else turn)]} for i, turn in enumerate(turns)]
+    messages = [
+        {"role": roles[i % 2], "content": [part(v) for v in ([turn] if isinstance(turn, str) else turn)]}
+        for i, turn in enumerate(turns)
+    ]
     return {"messages": [{"role": "system", "content": [part("Be brief.")]}, *messages]}
 
 
@@ -51,11 +54,16 @@ def stock_inputs(recipe, rows, folder):
     """Padded rows from the stock processor. It reads the pictures itself, and gets our frames with their times."""
     processor, images, clips = recipe.processor, [], []
     for row in rows:
-        images.append([Image.open(folder / p["image"]) for message in row["messages"] for p in message["content"] if "image" in p])
+        images.append(
+            [Image.open(folder / p["image"]) for message in row["messages"] for p in message["content"] if "image" in p]
+        )
         clips += [item for item in example_of(recipe, row, folder)["shown"] if item["kind"] == "video"]
     options = {"images": images} if any(images) else {}
     if clips:
-        metadata = [VideoMetadata(40, fps=10, duration=4.0, frames_indices=[round(time * 10) for time in clip["times"]]) for clip in clips]
+        metadata = [
+            VideoMetadata(40, fps=10, duration=4.0, frames_indices=[round(time * 10) for time in clip["times"]])
+            for clip in clips
+        ]
         options |= {"videos": [clip["frames"] for clip in clips], "video_metadata": metadata, "do_sample_frames": False}
     texts = [processor.apply_chat_template(row["messages"]) for row in rows]
     inputs = processor(text=texts, padding=True, padding_side="right", return_tensors="pt", **options)

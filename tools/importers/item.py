@@ -45,7 +45,9 @@ def media_folder(listing: Path, names: list[str], options: Options) -> Path:
     if holding[:1] == nearby[:1] or len(holding) == 1:
         return holding[0]
     found = f"both {holding[0]} and {holding[1]} hold" if holding else "no folder beside it holds"
-    raise DataError(f"{listing}: {found} files such as {names[0] if names else 'those it names'}. Give the folder with --media")
+    raise DataError(
+        f"{listing}: {found} files such as {names[0] if names else 'those it names'}. Give the folder with --media"
+    )
 
 
 def encoding_of(path: Path, options: Options) -> str:
@@ -54,10 +56,16 @@ def encoding_of(path: Path, options: Options) -> str:
     if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
         return "utf-16"
     try:
-        return "utf-8-sig" if not options.encoding or start[:3] == codecs.BOM_UTF8 else codecs.lookup(options.encoding).name
+        return (
+            "utf-8-sig"
+            if not options.encoding or start[:3] == codecs.BOM_UTF8
+            else codecs.lookup(options.encoding).name
+        )
     except LookupError:
         raise DataError(f"--encoding {options.encoding} is not known") from None
 
 
 def not_text(path: Path, error: UnicodeError) -> DataError:
-    return DataError(f"{path} is not in the expected encoding ({error}): save it as UTF-8, or pass --encoding, such as cp1252")
+    return DataError(
+        f"{path} is not in the expected encoding ({error}): save it as UTF-8, or pass --encoding, such as cp1252"
+    )

@@ -28,7 +28,9 @@ def read_json(path: Path, options: Options) -> Iterator[Item]:
     if _is_coco(path):
         yield from _read_coco(path, options)
         return
-    source = _open(SourceConfig(f"annotations://{path}", image_field=options.media_column, text_field=options.text_column))
+    source = _open(
+        SourceConfig(f"annotations://{path}", image_field=options.media_column, text_field=options.text_column)
+    )
     head = [_row_item(sample) for sample in itertools.islice(source, 50)]
     if all(item.problem for item in head):
         raise DataError(f"{head[0].name}: {head[0].problem}" if head else f"{path} has no rows")
@@ -44,8 +46,12 @@ def _open(config: SourceConfig) -> Source:
 def _row_item(sample: Sample) -> Item:
     try:
         if sample.find("conversation") is not None:
-            raise DataError(f"{sample.origin} is a conversation. Such files train as they are: put the file in data.train")
-        name = sample.find("image") or sample.find("video") or next(filter(None, map(sample.row.get, _NAME_FIELDS)), None)
+            raise DataError(
+                f"{sample.origin} is a conversation. Such files train as they are: put the file in data.train"
+            )
+        name = (
+            sample.find("image") or sample.find("video") or next(filter(None, map(sample.row.get, _NAME_FIELDS)), None)
+        )
         name = name[0] if isinstance(name, list) and len(name) == 1 else name
         label, fields = sample.label(), ", ".join(sample.fields)
         if not isinstance(name, str):
@@ -61,7 +67,9 @@ def _is_coco(path: Path) -> bool:
     """One object that starts with one of COCO's sections, where other files start with a list or a row."""
     with path.open("rb") as file:
         start = file.read(400).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
-    return bool(re.match(rb'\{\s*"(info"\s*:\s*\{|licenses"|type"\s*:\s*"captions"|(images|annotations)"\s*:\s*\[\s*\{)', start))
+    return bool(
+        re.match(rb'\{\s*"(info"\s*:\s*\{|licenses"|type"\s*:\s*"captions"|(images|annotations)"\s*:\s*\[\s*\{)', start)
+    )
 
 
 def _read_coco(path: Path, options: Options) -> Iterator[Item]:

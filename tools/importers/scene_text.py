@@ -59,4 +59,8 @@ def read_synthtext(path: Path, options: Options) -> Iterator[Item]:
         words = [word for line in lines.ravel() for word in str(line).split()]
         # `8/ballet_106_0.jpg` is rendering 0 on the background `ballet_106`, which other folders use too.
         background = Path(name).stem.rpartition("_")[0] or name
-        yield Item(name, (options.media or path.parent) / name, [" ".join(words)], group=background) if words else bad_item(name, "it has no words")
+        yield (
+            Item(name, (options.media or path.parent) / name, [" ".join(words)], group=background)
+            if words
+            else bad_item(name, "it has no words")
+        )

@@ -1,0 +1,1 @@
+"""Triptych beside its peers: `python -m benchmarks`. docs/performance.md has the method and the figures."""

@@ -1,0 +1,314 @@
+"""Gloo processes under DDP and FSDP2 against one process."""
+
+import json
+import os
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+
+from models import load_visual_tokenizer
+from models.vlm.tiny import tiny_model, tiny_processor
+from tests.support import jobs
+from training import RunError
+from training.launcher import agree_with_launcher
+from training.settings import TrainConfig
+
+STEADY = [
+    "optimizer.schedule=constant",
+    "optimizer.eps=1e-4",
+]  # a larger epsilon keeps Adam from blowing rounding noise up
+
+
+def overrides_for(task, corpus):
+    validation = [
+        f"data.val=[{corpus}/val.tar]",
+        "eval.batch_size=4",
+        "eval.generate_samples=9",
+    ]  # 11 samples: 3 batches on 2 ranks
+    return [*STEADY, *validation] + {
+        "vlm": [],
+        "tokenizer": ["loss.gan={weight: 0.5, start_step: 1, width: 8, layers: 2, lecam: 0.1}"],
+        "mlm": ["optimizer.part_lr.vision=0"],  # batch norm that trains looks across a rank's samples
+    }[task]
+
+
+def validation_of(rows):
+    return [
+        {name: value for name, value in row.items() if name.startswith("val/")} for row in rows if "val/loss" in row
+    ]
+
+
+def launch(folder, words, ranks, before=None):
+    folder.mkdir(exist_ok=True)
+    jobs.Job(folder, words, ranks, before or partial(jobs.record_keys, folder)).wait()
+    return jobs.metrics(folder)
+
+
+@pytest.mark.parametrize("task", ["vlm", "tokenizer", "mlm"])
+def test_one_process_ddp_and_fsdp_see_the_same_samples_and_figures(corpus, tmp_path, task):
+    overrides = overrides_for(task, corpus)
+
+    def run(name, ranks, *more):
+        return launch(
+            tmp_path / name, jobs.arguments(task, tmp_path / name, corpus / "shards", *overrides, *more), ranks
+        )
+
+    expected = run("one", 1)
+    assert [figures["val/samples"] for figures in validation_of(expected)] == [11, 11]
+    for parallel, workers in (("ddp", 2), ("fsdp", 0)):
+        rows = run(parallel, 2, f"train.parallel={parallel}", f"data.num_workers={workers}")
+        assert jobs.recorded_keys(tmp_path / parallel) == jobs.recorded_keys(tmp_path / "one")
+        jobs.assert_close(rows, expected)
+        for ours, theirs in zip(validation_of(rows), validation_of(expected), strict=True):
+            assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-4)
+    if task == "tokenizer":  # the loader's own reader of sharded checkpoints against the export
+        exported = load_file(tmp_path / "fsdp/export/model.safetensors")
+        assert all(
+            torch.equal(tensor, exported[name])
+            for name, tensor in load_visual_tokenizer(tmp_path / "fsdp").state_dict().items()
+        )
+
+
+def test_a_run_moves_between_process_counts_and_layouts(corpus, tmp_path):
+    overrides = [*STEADY, "train.ema=0.9", "train.steps=8"]
+    expected = launch(tmp_path / "one", jobs.arguments("vlm", tmp_path / "one", corpus / "shards", *overrides), 1)
+    legs = [
+        (2, ["train.parallel=fsdp"]),
+        (1, []),
+        (4, ["train.parallel=fsdp", "train.shard_size=2"]),
+        (2, ["train.parallel=ddp"]),
+    ]
+    for leg, (ranks, layout) in enumerate(legs, 1):
+        rows = launch(
+            tmp_path / "moved",
+            jobs.arguments("vlm", tmp_path / "moved", corpus / "shards", *overrides, f"train.steps={2 * leg}", *layout),
+            ranks,
+        )
+    assert jobs.recorded_keys(tmp_path / "moved") == jobs.recorded_keys(tmp_path / "one")
+    jobs.assert_close(rows, expected)
+    ours, theirs = (load_file(tmp_path / name / "export/model.safetensors") for name in ("moved", "one"))
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+
+
+def one_modality_a_rank(folder):
+    """Even lanes, and so rank 0, draw only from the first source."""
+    from data.lane import Lane
+
+    Lane._choose = lambda lane: lane.index % 2
+    jobs.record_keys(folder)
+
+
+@pytest.mark.parametrize("model", ["full", "lora", "assembled"])
+def test_a_text_only_rank_beside_an_image_and_video_rank(corpus, parts, tmp_path, model):
+    sources = [{"path": corpus / f"{name}.jsonl", "weight": 1} for name in ("text", "media")]
+    overrides = {
+        "full": ["model.name=tiny://qwen2_5_vl", "model.activation_checkpointing=true"],
+        "lora": ["model.lora={rank: 4}", "optimizer.part_lr.vision=0"],
+        "assembled": [
+            "model.name=null",
+            f"model.vision_encoder={parts.siglip}",
+            f"model.language_model={parts.language}",
+        ],
+    }[model]
+
+    def run(name, ranks, *more):
+        words = jobs.arguments(
+            "vlm", tmp_path / name, sources, *STEADY, "train.steps=3", "data.frames=2", *overrides, *more
+        )
+        return launch(tmp_path / name, words, ranks, partial(one_modality_a_rank, tmp_path / name))
+
+    expected = run("one", 1)
+    assert (
+        expected[-1]["source/text/samples"] == expected[-1]["source/media/samples"] == 12
+        and "source/text/loss" in expected[-1]
+    )
+    for parallel in ("ddp", "fsdp"):
+        jobs.assert_close(run(parallel, 2, f"train.parallel={parallel}"), expected)
+        assert {name for line in (tmp_path / parallel / "keys0.jsonl").open() for name in json.loads(line)[2]} == {
+            "text"
+        }
+
+
+def check_replicas_after_each_step():
+    from training.step import Stepper
+
+    step = Stepper.step
+
+    def checked(self, *arguments):
+        outcome = step(self, *arguments)
+        for name, tensor in self.model.state_dict().items():
+            theirs = tensor.clone()
+            dist.broadcast(theirs, 0)
+            assert torch.equal(tensor, theirs), name
+        return outcome
+
+    Stepper.step = checked
+
+
+def test_codebooks_stay_equal_on_two_ranks_in_fp16_with_an_adaptive_gan(corpus, tmp_path):
+    gan = "loss.gan={weight: 0.5, start_step: 1, width: 8, layers: 2, lecam: 0.1, adaptive: true, kind: non_saturating}"
+    rows = launch(
+        tmp_path,
+        jobs.arguments("tokenizer", tmp_path, corpus / "shards", gan, "train.precision=fp16", "train.steps=5"),
+        2,
+        check_replicas_after_each_step,
+    )
+    assert rows[-1]["nonfinite_steps"] < 5 and rows[-1]["loss_scale"] == 2 ** (14 - rows[-1]["nonfinite_steps"])
+
+
+def poison_rank_one_at_step_two():
+    from models import TokenizerTask
+
+    forward = TokenizerTask.forward
+
+    def poisoned(self, batch):
+        terms = forward(self, batch)
+        if dist.get_rank() == 1 and self.step == 2:
+            terms["reconstruction"] = terms["reconstruction"]._replace(sum=terms["reconstruction"].sum * float("nan"))
+        return terms
+
+    TokenizerTask.forward = poisoned
+
+
+def test_a_non_finite_step_on_one_rank_is_skipped_on_all(corpus, tmp_path):
+    rows = launch(
+        tmp_path,
+        jobs.arguments("tokenizer", tmp_path, corpus / "shards", "train.parallel=fsdp"),
+        2,
+        poison_rank_one_at_step_two,
+    )
+    assert [(row["loss"] is None, row["nonfinite_steps"]) for row in rows] == [
+        (False, 0),
+        (True, 1),
+        (False, 1),
+        (False, 1),
+    ]
+
+
+def contrast_like_one_large_batch(folder):
+    from models import MLMTask
+
+    def check(self, pair, log_scale):
+        mine = pair.detach().requires_grad_()
+        losses = contrast(self, mine, log_scale.detach())
+        (ours,) = torch.autograd.grad(losses.sum(), mine)
+        pairs = [torch.empty_like(mine) for _ in range(2)]
+        dist.all_gather(pairs, mine.detach())
+        whole = torch.cat(pairs, dim=1).requires_grad_()
+        logits, right = whole[0] @ whole[1].T * log_scale.detach().exp(), torch.arange(whole.shape[1])
+        expected = (
+            sum(torch.nn.functional.cross_entropy(side, right, reduction="none") for side in (logits, logits.T)) / 2
+        )
+        torch.testing.assert_close(losses, expected.chunk(2)[dist.get_rank()])
+        torch.testing.assert_close(ours, torch.autograd.grad(expected.sum(), whole)[0].chunk(2, dim=1)[dist.get_rank()])
+        (folder / f"checked{dist.get_rank()}").touch()
+        return contrast(self, pair, log_scale)
+
+    contrast, MLMTask._contrast = MLMTask._contrast, check
+
+
+def test_contrastive_negatives_cross_ranks_with_their_gradients(corpus, tmp_path):
+    words = jobs.arguments(
+        "mlm", tmp_path, corpus / "table.arrow", "loss.contrastive_weight=1", "train.parallel=fsdp", "train.steps=2"
+    )
+    launch(tmp_path, words, 2, partial(contrast_like_one_large_batch, tmp_path))
+    assert len(list(tmp_path.glob("checked*"))) == 2
+
+
+def note_private_memory_until_sharded(folder):
+    import psutil
+
+    from models import VLMTask
+    from training.parallel import Parallel
+
+    def private():
+        memory = psutil.Process().memory_info()
+        seen.append(memory.rss - memory.shared)
+
+    seen, build, cast = [], VLMTask.__init__, Parallel._cast
+
+    def noting_cast(self, module):
+        cast(self, module)
+        private()
+        (folder / f"grew{self.ranks.rank}").write_text(str(max(seen) - seen[0]))
+
+    VLMTask.__init__ = lambda self, *arguments: private() or build(self, *arguments)
+    Parallel._cast = noting_cast
+
+
+def test_under_fsdp_no_rank_holds_a_whole_copy_to_start(corpus, tmp_path):
+    processor = tiny_processor("qwen3_vl")
+    model = tiny_model("qwen3_vl", processor, {"hidden_size": 256, "intermediate_size": 4096, "num_hidden_layers": 12})
+    for part in (processor, model):
+        part.save_pretrained(tmp_path / "model")
+    words = jobs.arguments(
+        "vlm",
+        tmp_path / "run",
+        corpus / "shards",
+        f"model.name={tmp_path}/model",
+        "train.parallel=fsdp",
+        "train.steps=0",
+    )
+    launch(tmp_path, words, 2, partial(note_private_memory_until_sharded, tmp_path))
+    assert all(int((tmp_path / f"grew{rank}").read_text()) < 0.8 * 4 * model.num_parameters() for rank in (0, 1))
+
+
+def accelerate(*words):
+    command = [
+        sys.executable,
+        "-m",
+        "accelerate.commands.launch",
+        "--main_process_port",
+        str(jobs.free_port()),
+        *map(str, words),
+    ]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("ACCELERATE_")} | {
+        "CUDA_VISIBLE_DEVICES": ""
+    }
+    return subprocess.run(command, cwd=jobs.ROOT, env=environment, capture_output=True, text=True, timeout=240)
+
+
+@pytest.mark.parametrize(("config", "parallel"), [("cpu_2", "ddp"), ("fsdp_8", "fsdp")])
+def test_the_real_launcher_s_choice_is_honoured(corpus, tmp_path, config, parallel):
+    script, *words = jobs.arguments("tokenizer", tmp_path, corpus / "shards")
+    done = accelerate(
+        "--config_file", f"configs/accelerate/{config}.yaml", "--num_processes", 2, f"{script}.py", *words
+    )
+    assert done.returncode == 0, done.stderr
+    launched = json.loads((tmp_path / "launches.jsonl").read_text())
+    assert (launched["processes"], launched["parallel"], launched["precision"]) == (
+        2,
+        parallel,
+        "bf16" if parallel == "fsdp" else "fp32",
+    )
+
+
+def test_a_launcher_that_starts_one_process_of_two_is_refused(corpus, tmp_path):
+    script, *words = jobs.arguments("tokenizer", tmp_path, corpus / "shards")
+    done = accelerate("--cpu", "--num_processes", 2, f"{script}.py", *words)
+    assert done.returncode and "asks for num_processes above 1 but started one process" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("environment", "train", "message"),
+    [
+        ({"ACCELERATE_USE_DEEPSPEED": "true"}, {}, "DeepSpeed"),
+        ({"ACCELERATE_MIXED_PRECISION": "fp8"}, {}, "mixed_precision"),
+        ({"ACCELERATE_MIXED_PRECISION": "fp16"}, {"precision": "bf16"}, "asks for fp16 but train.precision is bf16"),
+        ({"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "1"}, {}, "fsdp_version"),
+        ({"ACCELERATE_USE_FSDP": "true", "FSDP_OFFLOAD_PARAMS": "true"}, {}, "fsdp_offload_params"),
+        ({"ACCELERATE_USE_FSDP": "true"}, {"parallel": "ddp"}, "train.parallel"),
+        ({"ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "3"}, {}, "gradient_accumulation_steps"),
+        ({}, {"global_batch_size": 24}, "a multiple of 16, such as 32"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(monkeypatch, environment, train, message):
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(RunError, match=message):
+        agree_with_launcher(TrainConfig(**train), 2)
