@@ -89,7 +89,10 @@ class Inputs:
 
     @cached_property
     def qwen(self) -> str:
-        """A random Qwen3-VL of 122M parameters. Its tokenizer is trained on the texts, so lengths are as a real one's."""
+        """A random Qwen3-VL of 122M parameters.
+
+        Its tokenizer is trained on the texts, so lengths are as a real one's.
+        """
         texts = [
             SYSTEM,
             PROMPT,

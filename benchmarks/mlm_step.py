@@ -20,15 +20,15 @@ from .timing import DEVICE, interleave, report, require
 
 
 def bert_base(inputs: Inputs) -> None:
-    """configs/mlm/bert_base_captions.yaml with random weights and no dropout: 8 captions, a frozen ViT-B/16, at most 128 tokens"""
+    """bert_base_captions.yaml with random weights: 8 captions, a frozen ViT-B/16, at most 128 tokens"""
     path, rows = inputs.folder / "captions.arrow", inputs.captioned
     with ArrowWriter(path, "train") as writer:
         for index, (data, text) in enumerate(rows):
             writer.write(str(index), data, [text])
     size = {"hidden_size": 48, "intermediate_size": 48, "num_hidden_layers": 1} if inputs.options.small else {}
-    text = size | {"vocab_size": 30522, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    bert = size | {"vocab_size": 30522, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
     values = read_config("configs/mlm/bert_base_captions.yaml") | {
-        "model": {"text": None, "text_config": text, "vision": "vit", "vision_config": size}
+        "model": {"text": None, "text_config": bert, "vision": "vit", "vision_config": size}
     }
     config = build_config(
         train_mlm.Config,

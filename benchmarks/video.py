@@ -48,7 +48,8 @@ def long_video(inputs: Inputs) -> None:
         )
     seconds = interleave({f"{minutes}": partial(_ours, path) for minutes, path in paths.items()}, inputs.rounds)
     print(
-        f"  1 minute {seconds['1'] * 1e3:.0f} ms, 10 minutes {seconds['10'] * 1e3:.0f} ms: {seconds['10'] / seconds['1']:.2f} times the cost"
+        f"  1 minute {seconds['1'] * 1e3:.0f} ms, 10 minutes {seconds['10'] * 1e3:.0f} ms: "
+        f"{seconds['10'] / seconds['1']:.2f} times the cost"
     )
 
 

@@ -60,7 +60,9 @@ def stock_loop(name: str, rows: list[Row], precision: str, _: str, step_done: Ca
 
 
 def trl_trainer(name: str, rows: list[Row], precision: str, folder: str, step_done: Callable[[float], None]) -> None:
-    """With its activation checkpointing off, which is faster, and the same collator, so that the targets are the same."""
+    """With its activation checkpointing off, which is faster, and the same collator, so that the targets are
+    the same.
+    """
     from datasets import Dataset
     from transformers.trainer_callback import PrinterCallback
     from trl import SFTConfig, SFTTrainer
@@ -72,11 +74,24 @@ def trl_trainer(name: str, rows: list[Row], precision: str, folder: str, step_do
 
     model, processor = _load(name)
     settings = SFTConfig(
-        folder, per_device_train_batch_size=BATCH_SIZE, num_train_epochs=1, learning_rate=LEARNING_RATE, lr_scheduler_type="constant",
-        adam_beta2=0.95, bf16=precision == "bf16", use_cpu=DEVICE.type == "cpu", gradient_checkpointing=False, max_length=None,
-        train_sampling_strategy="sequential", logging_steps=1, save_strategy="no", report_to=[], disable_tqdm=True,
-        remove_unused_columns=False, dataset_kwargs={"skip_prepare_dataset": True},
-    )  # fmt: skip
+        folder,
+        per_device_train_batch_size=BATCH_SIZE,
+        num_train_epochs=1,
+        learning_rate=LEARNING_RATE,
+        lr_scheduler_type="constant",
+        adam_beta2=0.95,
+        bf16=precision == "bf16",
+        use_cpu=DEVICE.type == "cpu",
+        gradient_checkpointing=False,
+        max_length=None,
+        train_sampling_strategy="sequential",
+        logging_steps=1,
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+        remove_unused_columns=False,
+        dataset_kwargs={"skip_prepare_dataset": True},
+    )
     trainer = SFTTrainer(
         model, settings, Collator(processor), Dataset.from_list(rows), processing_class=processor, callbacks=[Turns()]
     )

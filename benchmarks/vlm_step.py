@@ -1,4 +1,7 @@
-"""A whole VLM training step, data included. Each side has a process of its own, for its peak memory, and they take turns."""
+"""A whole VLM training step, data included.
+
+Each side has a process of its own, for its peak memory, and they take turns.
+"""
 
 import itertools
 import json
@@ -129,12 +132,15 @@ def _compare(inputs: Inputs, name: str, long_share: float) -> None:
     for side in sides:
         total, memory = sum(turn[side][0] for turn in turns[warm_up:]), turns[-1][side][2]
         print(
-            f"  {side:<28}{tokens / total:9.0f} tokens/s, peak memory {memory / 1e9:.2f} GB, MFU {work / total / peak:.0%} of {peak / 1e9:.0f} GFLOP/s"
+            f"  {side:<28}{tokens / total:9.0f} tokens/s, peak memory {memory / 1e9:.2f} GB, "
+            f"MFU {work / total / peak:.0%} of {peak / 1e9:.0f} GFLOP/s"
         )
 
 
 def _flops(name: str, batches: list[dict[str, Any]]) -> float:
-    """The matrix work that the step needs: no padding, logits for targets only, no backward pass through the frozen tower."""
+    """The matrix work that the step needs: no padding, logits for targets only, no backward pass through the
+    frozen tower.
+    """
     config = AutoConfig.from_pretrained(name)
     with torch.device("meta"):
         model = AutoModelForImageTextToText.from_config(config)

@@ -5,8 +5,8 @@ import re
 
 def redact(text: str) -> str:
     """Messages reach logs, so every URL in them loses its credentials and query."""
-    text = re.sub(r"(\w://)[^/\s]+:[^/\s]*@|(https?://)[^/\s]+@", r"\1\2", text)
-    return re.sub(r"(https?://[^\s?]*)\?\S+", r"\1?***", text)
+    text = re.sub(r"(\w://)[^/\s:]+:(?!\d+/)[^@\s]*@|(https?://)[^/\s]+@", r"\1\2", text)
+    return re.sub(r"(https?://[^\s?]*|\w://[^\s?]*(?=\?\S*=))\?\S+", r"\1?***", text)
 
 
 class DataError(ValueError):

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import IO, Any
 
 import fsspec
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from .errors import DataError
 from .remote import RemoteFile, with_retries
@@ -69,7 +69,7 @@ def list_files(folder: str, tries: int) -> list[str]:
         found = [posixpath.relpath(path, root) for path in with_retries(lambda: system.find(root), folder, tries)]
         return sorted(path for path in found if not is_hidden(path))
     found = []
-    for parent, folders, names in os.walk(folder, followlinks=True):
+    for parent, folders, names in os.walk(folder, onerror=_refuse_unreadable, followlinks=True):
         here = os.path.realpath(parent) + os.sep
         # A link to a folder further up would never end.
         folders[:] = [
@@ -86,7 +86,7 @@ def expand(patterns: Sequence[str], suffixes: tuple[str, ...], tries: int) -> li
     for pattern in map(localise, patterns):
         try:
             paths = [pattern] if os.path.exists(pattern) else list(braceexpand(pattern))
-        except UnbalancedBracesError:
+        except ValueError:
             raise DataError(f"{pattern} has unbalanced braces") from None
         for path in paths:
             try:
@@ -117,6 +117,10 @@ def _matches(path: str, suffixes: tuple[str, ...], tries: int) -> list[str]:
     if not fitting:
         raise DataError(f"{path} matches no {', '.join(suffixes)} files")
     return fitting
+
+
+def _refuse_unreadable(error: OSError) -> None:
+    raise DataError(f"cannot list {error.filename} ({error.strerror})")
 
 
 def _file_system(url: str) -> tuple[Any, str]:

@@ -1,4 +1,7 @@
-"""Runs a call in a helper process that can be killed. A thread cannot stop a decoder that is stuck, or survive one that crashes."""
+"""Runs a call in a helper process that can be killed.
+
+A thread cannot stop a decoder that is stuck, or survive one that crashes.
+"""
 
 import gc
 import multiprocessing
@@ -18,7 +21,7 @@ _helpers: dict[tuple[int, int], tuple[int, Any]] = {}  # one for each process an
 def call_guarded(function: Callable[..., T], arguments: tuple[Any, ...], seconds: float) -> T:
     """Raises TimeoutError at the limit, and ChildProcessError if the helper dies."""
     owner = (os.getpid(), threading.get_ident())
-    pid, pipe = _helpers.pop(owner, None) or _fork()
+    pid, pipe = _helpers.pop(owner) if owner in _helpers else _fork()
     try:
         pipe.send((function, arguments, seconds))
         if not pipe.poll(seconds):

@@ -18,7 +18,16 @@ from .settings import Limits
 
 # Left out are formats such as EPS, whose readers start other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000")
-_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, struct.error, ImageCms.PyCMSError, Image.DecompressionBombError)
+_DAMAGE = (
+    OSError,
+    RuntimeError,
+    ValueError,
+    SyntaxError,
+    EOFError,
+    struct.error,
+    ImageCms.PyCMSError,
+    Image.DecompressionBombError,
+)
 _OPENING = threading.Lock()
 _TURNS = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}  # EXIF orientation to Image.Transpose
 

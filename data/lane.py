@@ -3,6 +3,7 @@
 import bisect
 import itertools
 from collections import Counter
+from dataclasses import dataclass
 from typing import Any
 
 from .errors import BadSample, DataError
@@ -14,6 +15,15 @@ from .shuffle import hashed, seeded
 from .sources.base import Source
 
 Cursor = dict[str, Any]
+
+
+@dataclass
+class _Carry:
+    """A sample whose examples are not all in a batch yet. A cursor says: read it again, and drop the first `used`."""
+
+    examples: list[Example]
+    before: tuple[Any, ...]  # its reader's cursor
+    used: int = 0
 
 
 class Lane:
@@ -34,39 +44,47 @@ class Lane:
         self.tallies: Counter[str] = Counter(cursor.get("tallies", {}))
         self.bad_runs: list[int] = list(cursor.get("bad_runs", [0] * len(sources)))
         self.skips: list[Skip] = []
-        # A sample whose examples did not all fit is stored as "read it again, and drop the first `used`".
-        self._carried: list[Example] = []
-        self._before: Cursor = {}
-        self._source, self._used = 0, 0
-        if cursor.get("carried"):
-            self._read(cursor["carried"][0])
-            self._used = cursor["carried"][1]
-            self._carried = self._carried[self._used :]
+        self._carried: dict[int, _Carry] = {}  # at most one sample; one a source with `one_source_batches`
+        for number, used in cursor.get("carried", []):
+            self._read(number)
+            if number in self._carried:
+                self._carried[number].used = min(used, len(self._carried[number].examples) - 1)
 
     def next_batch(self) -> Batch:
         budget, examples = self.recipe.token_budget, []
-        only = (self._source if self._carried else self._choose()) if self.config.one_source_batches else None
+        only = self._choose() if self.config.one_source_batches else None
         rows, room = self.sizes[only or 0], 0
         while rows or room:
-            while not self._carried:
-                self._read(self._choose() if only is None else only)
-            size = self._carried[0]["counts"]["tokens"] if budget else 1
+            number = only if only is not None else next(iter(self._carried)) if self._carried else self._choose()
+            if number not in self._carried and not self._read(number):
+                continue
+            carry = self._carried[number]
+            example = carry.examples[carry.used]
+            size = example["counts"]["tokens"] if budget else 1
             if size > room and not rows:
                 break
             if size > room:
                 rows, room = rows - 1, budget or 1
             room = max(0, room - size)
-            examples.append(example := self._carried.pop(0))
-            self._used += 1
+            examples.append(example)
             self.tallies.update([f"source/{example['source']}/samples", *example.get("notes", ())])
+            carry.used += 1
+            if carry.used == len(carry.examples):
+                del self._carried[number]
         skips, self.skips = self.skips, []
         return make_batch(self.recipe, examples) | {"cursor": self._cursor(), "skips": skips}
 
     def _cursor(self) -> Cursor:
-        cursor = {"draws": self.draws, "tallies": dict(self.tallies), "bad_runs": list(self.bad_runs)}
-        if self._carried:
-            return cursor | self._before | {"carried": (self._source, self._used)}
-        return cursor | {"readers": [reader.cursor() for reader in self.readers]}
+        carried = self._carried
+        return {
+            "readers": [
+                carried[n].before if n in carried else reader.cursor() for n, reader in enumerate(self.readers)
+            ],
+            "carried": [(number, carry.used) for number, carry in carried.items()],
+            "draws": self.draws,
+            "tallies": dict(self.tallies),
+            "bad_runs": list(self.bad_runs),
+        }
 
     def _choose(self) -> int:
         """By weight; or, with none, by what each source has left of the pass that all of them are in."""
@@ -85,20 +103,20 @@ class Lane:
         bounds = list(itertools.accumulate(chances))
         return bisect.bisect_right(bounds, (hashed(self.seed, self.index, self.draws) >> 12) / 2**52 * bounds[-1])
 
-    def _read(self, number: int) -> None:
+    def _read(self, number: int) -> bool:
         """Put a source's next good sample in `_carried`. Concatenated sources stop at the end of their pass."""
         reader, source = self.readers[number], self.sources[number]
         while True:
-            self._before = {"readers": [each.cursor() for each in self.readers]}
+            before = reader.cursor()
             sample = reader.next()
             if sample is None and not any(self.weights):
-                return
+                return False
             if sample is None or source.held_out(sample):
                 continue
             outcome = attempt(self.recipe, sample, seeded(self.seed, reader.epoch, number, sample.place), train=True)
             if not isinstance(outcome, Skip):
-                self._carried, self._source, self._used, self.bad_runs[number] = outcome, number, 0, 0
-                return
+                self._carried[number], self.bad_runs[number] = _Carry(outcome, before), 0
+                return True
             self.skips.append(outcome)
             self.tallies.update([f"skipped/{outcome.reason}", f"source/{source.name}/skipped"])
             self.bad_runs[number] += 1

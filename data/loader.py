@@ -18,7 +18,8 @@ def make_loader(
     path: str | list[str], transform: Callable[[Image.Image], Any] | None = None, batch_size: int = 32,
     *, shuffle: bool = False, seed: int = 0, num_workers: int = 0, **source: Any,
 ) -> "Loader":  # fmt: skip
-    """Batches of `images`, `captions`, `labels` and `keys`: one pass in stored order, or the endless stream with `shuffle`.
+    """Batches of `images`, `captions`, `labels` and `keys`: one pass in stored order, or the endless stream
+    with `shuffle`.
 
     `transform` gets an upright RGB Pillow image; without one, images are (3, H, W) uint8. They are stacked
     where their shapes agree. Other keywords are a source's settings, such as `root` or `split`.

@@ -18,7 +18,8 @@ def mask_tokens(
     for position, word in enumerate(words):
         if word >= 0:
             grouped.setdefault(word if whole_words else position, []).append(position)
-    # Rounding the expected number at random keeps the rate, and forces a target far less often than a coin for each would.
+    # Rounding the expected number at random keeps the rate, and forces a target far less often than a coin for each
+    # would.
     wanted = min(len(grouped), max(1, int(rate * len(grouped) + rng.random())))
     masked, labels = list(ids), [IGNORED] * len(ids)
     for positions in rng.sample(list(grouped.values()), wanted):

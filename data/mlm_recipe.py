@@ -31,12 +31,10 @@ class MLMSource(SourceConfig):
 class MLMData(DataConfig):
     train: Sequence[MLMSource] = field(default_factory=list)
     val: Sequence[MLMSource] = field(default_factory=list)
-    captions: Literal["first", "random", "all"] = (
-        "first"  # Which of a row's captions to use; `all` makes a sample of each.
-    )
-    max_length: Annotated[int, (3, None)] = (
-        64  # Tokens a text, special ones included. Longer ones are cut between words.
-    )
+    # Which of a row's captions to use; `all` makes a sample of each.
+    captions: Literal["first", "random", "all"] = "first"
+    # Tokens a text, special ones included. Longer ones are cut between words.
+    max_length: Annotated[int, (3, None)] = 64
     masking: Literal["token", "word"] = "word"  # What is chosen for masking.
     mask_rate: Fraction = 0.15  # The share that is chosen.
     image_size: Positive = 512  # Pictures are resized to this square, without cropping.
@@ -45,7 +43,8 @@ class MLMData(DataConfig):
 
 class MLMRecipe(Recipe):
     """A batch has `texts`; `clean_ids`, `masked_ids`, `labels`, `attention_mask` and `word_ids`, each (B, T);
-    `targets`, the flat positions of the labels; and `images`, (B, 3, S, S) uint8, with `angles` for the device to turn them by.
+    `targets`, the flat positions of the labels; and `images`, (B, 3, S, S) uint8, with `angles` for the
+    device to turn them by.
     """
 
     def __init__(self, config: MLMData, tokenizer: Any, images: bool = True) -> None:

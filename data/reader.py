@@ -30,7 +30,8 @@ class Reader:
             length,
         )
         # `done` samples of this pass lie before the current block, and `marks` is where that block starts.
-        self.epoch, self.done, self.taken, self.marks = cursor or (0, 0, 0, None)
+        start: Sequence[Any] = cursor or (0, 0, 0, None)
+        self.epoch, self.done, self.taken, self.marks = start
         self._block: Sequence[Sample | int] | None = None
         self._stretches: list[_Stretch] | None = None
 

@@ -2,8 +2,11 @@
 
 import base64
 import email.utils
+import http.client
 import io
 import logging
+import socket
+import ssl
 import time
 import urllib.error
 import urllib.parse
@@ -37,6 +40,8 @@ def with_retries(action: Callable[[], T], url: str, tries: int, progress: Callab
                 type(error).__module__ == "builtins" and not isinstance(error, OSError)
             ):
                 raise
+            if _never_passes(error):
+                raise FileNotFoundError(str(error)) from error
             reply: Any = getattr(error, "response", None)
             reply = error if reply is None else reply
             status = getattr(reply, "status_code", None) or getattr(reply, "status", None)
@@ -49,6 +54,13 @@ def with_retries(action: Callable[[], T], url: str, tries: int, progress: Callab
             wait = max(_retry_after(reply), min(_LONGEST_WAIT, _FIRST_WAIT * 2 ** (failures - 1)))
             log.warning(redact(f"{url} : {error}; trying again in {wait:.1f} s"))
             time.sleep(wait)
+
+
+def _never_passes(error: Exception) -> bool:
+    """An unknown host, a bad certificate or a malformed URL. A name server that does not answer is another error."""
+    cause = getattr(error, "reason", error)
+    unknown_host = isinstance(cause, socket.gaierror) and cause.errno == socket.EAI_NONAME
+    return unknown_host or isinstance(cause, ssl.SSLCertVerificationError | http.client.InvalidURL)
 
 
 def _retry_after(reply: Any) -> float:
@@ -123,7 +135,12 @@ class RemoteFile(io.RawIOBase):
 
     def _connect(self) -> None:
         self._disconnect()
-        parts = urllib.parse.urlsplit(self.url)
+        try:
+            parts = urllib.parse.urlsplit(self.url)
+            if parts.scheme not in ("http", "https"):
+                fsspec.get_filesystem_class(parts.scheme)
+        except ValueError as error:
+            raise FileNotFoundError(f"it is not a URL that can be opened: {error}") from None
         if parts.scheme not in ("http", "https"):
             # fsspec's own HTTP client is left out because it loses a cut body and needs Range to seek.
             system, path = fsspec.url_to_fs(self.url)

@@ -1,6 +1,7 @@
 """A raw sample, and the conventions by which its fields are found."""
 
 import json
+import zlib
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -78,7 +79,9 @@ class Sample:
     def captions(self) -> list[str]:
         """The non-empty captions, stripped."""
         value = self.find("text")
-        texts = [as_text(item).strip() for item in (value if isinstance(value, list) else [value]) if item is not None]
+        texts = [
+            as_text(item).strip() for item in (value if isinstance(value, list) else [value]) if not is_missing(item)
+        ]
         return [text for text in texts if text]
 
     def label(self) -> int | str | None:
@@ -93,8 +96,11 @@ class Sample:
         for kind in ("image", "video"):
             value = self.find(kind)
             value = value[0] if isinstance(value, list) else value
+            value = value.get("bytes") or value.get("path") if isinstance(value, dict) else value
             if isinstance(value, str):
                 return value.replace("\\", "/")
+            if isinstance(value, bytes):
+                return str(self.row.get("image_id", f"{len(value)} {zlib.crc32(value)}"))
         turns = self.find("conversation")
         for turn in turns if isinstance(turns, list) else []:
             parts = turn.get("content") if isinstance(turn, dict) else None
@@ -125,12 +131,17 @@ def _named(fields: dict[str, Any]) -> dict[str, Any]:
     return {name.strip().lower(): value for name, value in fields.items() if not _empty(value)}
 
 
+def is_missing(value: Any) -> bool:
+    """Null, or the NaN that pandas writes for it."""
+    return value is None or (isinstance(value, float) and value != value)
+
+
 def _empty(value: Any) -> bool:
     if isinstance(value, list):
         return all(map(_empty, value))
     if isinstance(value, dict):
         return all(map(_empty, value.values()))
-    return value is None or (isinstance(value, str | bytes) and (not value or value.isspace()))
+    return is_missing(value) or (isinstance(value, str | bytes) and (not value or value.isspace()))
 
 
 def as_text(value: Any) -> str:

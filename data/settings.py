@@ -57,18 +57,16 @@ class Limits:
 class DataConfig:
     train: Sequence[SourceConfig] = field(default_factory=list)  # The training sources.
     val: Sequence[SourceConfig] = field(default_factory=list)  # The validation sources; `[]` is none.
-    num_workers: Count = field(
-        default=4, metadata=EDITABLE
-    )  # Loader processes for each rank, rounded down to fit the lanes.
+    # Loader processes for each rank, rounded down to fit the lanes.
+    num_workers: Count = field(default=4, metadata=EDITABLE)
     prefetch: Positive = field(default=2, metadata=EDITABLE)  # Micro-batches that each worker reads ahead.
     lanes: Positive | None = None  # Independent readers. Null: `lcm(32, processes)` at the first launch.
     shuffle_block: Positive = 512  # Samples that a lane shuffles at once, for sources read in order.
     interleave: Positive = 4  # Distant stretches of such a source that feed each block.
     group_by_length: Count = 0  # Serve runs of this many samples of similar length; 0 is off.
     one_source_batches: bool = False  # Draw each micro-batch from a single source.
-    cache_dir: str | None = field(
-        default=None, metadata=EDITABLE
-    )  # For indexes and demo data. Null: `~/.cache/triptych`.
+    # For indexes and demo data. Null: `~/.cache/triptych`.
+    cache_dir: str | None = field(default=None, metadata=EDITABLE)
     max_skipped: SkipLimits = field(default_factory=SkipLimits, metadata=EDITABLE)
     limits: Limits = field(default_factory=Limits, metadata=EDITABLE)
 

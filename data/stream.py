@@ -57,10 +57,12 @@ class Stream:
             if int(lane) % world_size == rank
         }
         for source, was in zip(self.train, state["sources"]["train"] if state else [], strict=False):
-            if source.identity() != was:
+            if source.identity != was:
                 raise DataError(
-                    f"the files of source {source.name} changed since the checkpoint ({was['files']} files and {was['size']} "
-                    f"samples then, {len(source.shards)} and {source.size} now): restore them, or start anew with resume=false"
+                    f"the files of source {source.name} changed since the checkpoint ({was['files']} files "
+                    f"and {was['size']} "
+                    f"samples then, {len(source.shards)} and {source.size} now): restore them, "
+                    "or start anew with resume=false"
                 )
         self._sample_bytes: dict[Source, int] = {}
         if probe:
@@ -108,7 +110,7 @@ class Stream:
         return {
             "lanes": self.lanes,
             "next": self.next_index,
-            "sources": {"train": [s.identity() for s in self.train], "val": [s.identity() for s in self.val]},
+            "sources": {"train": [s.identity for s in self.train], "val": [s.identity for s in self.val]},
             "cursors": {str(lane): cursor for lane, cursor in self.cursors.items()},
         }
 
@@ -153,7 +155,8 @@ class Stream:
             lines.append(line)
             if source.size is None and self.rank == 0:
                 log.warning(
-                    "source %s has no sample counts, so lanes take whole files and samples of smaller files repeat sooner",
+                    "source %s has no sample counts, "
+                    "so lanes take whole files and samples of smaller files repeat sooner",
                     source.name,
                 )
         return "\n".join(lines + [f"  val {_summary(source)}" for source in self.val])

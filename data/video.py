@@ -16,7 +16,7 @@ from .errors import BadSample, DataError
 from .files import has_suffix, is_http, is_url, list_files, open_file
 from .guarded import call_guarded
 from .images import decode_image, looks_like_picture, resize, to_tensor
-from .media import locate, name_of
+from .media import locate, name_of, read_media
 from .sample import IMAGE_TYPES, Sample
 from .settings import Limits
 from .video_decode import Clip, Fit, FrameSampling, decode_clip
@@ -47,26 +47,28 @@ def read_video(
 
 def _from_container(place: bytes | str, sampling: FrameSampling, limits: Limits, fit: Fit | None) -> Clip | None:
     """None if the content is a still picture, whatever its name says."""
-    remote = isinstance(place, str) and is_url(place)
-    for tries_left in reversed(range(limits.media_tries)):
+    for _ in range(limits.media_tries):
         try:
             return call_guarded(_decode, (place, sampling, limits, fit), limits.video_seconds)
         except ChildProcessError:
             problem = BadSample("bad_video", "the decoder crashed")
         except TimeoutError:
-            problem = BadSample(
+            if isinstance(place, str) and is_url(place):  # it may be the network, which is waited for and never a skip
+                return _from_container(read_media(place, limits), sampling, limits, fit)
+            raise BadSample(
                 "video_timeout", f"decoding took over {limits.video_seconds:g} s (data.limits.video_seconds)"
-            )
-            if not remote:  # only a network can be slow once and fast the next time
-                break
+            ) from None
         except BadSample as bad:
-            if bad.reason != "unreadable_file" or not tries_left:
+            if bad.reason != "unreadable_file":
                 raise
+            problem = bad
     raise problem
 
 
 class _Nameless(io.RawIOBase):
-    """Hides the file's name from FFmpeg, so that the content chooses the reader, and keeps a read error from being lost in it."""
+    """Hides the file's name from FFmpeg, so that the content chooses the reader, and keeps a read error from
+    being lost in it.
+    """
 
     def __init__(self, file: Any) -> None:
         self.file = file

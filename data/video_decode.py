@@ -22,7 +22,7 @@ _CONTAINERS = "mov,matroska,avi,gif,mpegts,mpeg,flv,ogg,asf,apng"
 
 
 class Clip(NamedTuple):
-    frames: np.ndarray  # (T, H, W, 3) uint8
+    frames: Any  # uint8: an array of (T, H, W, 3) as decoded, and a tensor of (T, 3, H, W) in a recipe
     times: list[float]  # seconds since the video's first frame
     duration: float  # of the part that was sampled
     size: tuple[int, int]  # upright width and height, before scaling
@@ -106,6 +106,9 @@ class _Shot(NamedTuple):
 class _Player:
     """Moves forward through a video. `showing` is the current frame and `coming` the one after it."""
 
+    showing: _Shot
+    coming: _Shot | None
+
     def __init__(self, container: Any, stream: Any) -> None:
         self.container, self.stream, self.codec = container, stream, stream.codec_context
         self.codec.thread_count = 1  # the loader's workers already fill the cores
@@ -175,8 +178,7 @@ class _Player:
         if first is None and must:
             raise BadSample("bad_video", "no frame of it can be decoded")
         if first:
-            self.showing: _Shot = first
-            self.coming: _Shot | None = next(self.shots, None)
+            self.showing, self.coming = first, next(self.shots, None)
         return first is not None
 
     def _decode(self) -> Iterator[_Shot]:

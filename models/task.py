@@ -57,7 +57,10 @@ class Task(nn.Module):
         return {}
 
     def evaluate(self, batch: Batch, generate: bool) -> tuple[dict[str, Term], Record]:
-        """The loss terms of a validation batch, and host-side notes for `summarize` and `draw`."""
+        """The loss terms of a validation batch, and host-side notes for `summarize` and `draw`.
+
+        A note named `pictures` is only kept for the first batches.
+        """
         raise NotImplementedError
 
     def summarize(self, records: list[Record]) -> dict[str, float]:

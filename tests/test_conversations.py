@@ -120,10 +120,14 @@ def test_thinking_templates_train_the_answers_and_only_their_own_reasoning(parts
 def test_a_long_row_is_cut_at_a_turn_or_in_text_and_never_in_media(parts, recipe, corpus):
     row = chat(["picture.jpg", "one"], "red " * 30, ["clip.mp4", "two"], "blue")
     whole = example_of(recipe, row, corpus)
-    first = [index for index, label in enumerate(whole["labels"]) if label >= 0][0]
+    first = next(index for index, label in enumerate(whole["labels"]) if label >= 0)
 
     def cut(length, *more):
-        return example_of(recipe_for(parts.qwen("qwen3_vl"), f"data.max_length={length}", *more)[0], row, corpus)
+        return example_of(
+            recipe_for(parts.qwen("qwen3_vl"), f"data.max_length={length}", "data.video_max_pixels=32768", *more)[0],
+            row,
+            corpus,
+        )
 
     turn = cut(len(whole["labels"]) - 20)
     assert turn["input_ids"] == example_of(recipe, chat(["picture.jpg", "one"], "red " * 30), corpus)["input_ids"]
@@ -234,3 +238,12 @@ def test_the_shared_conversations_and_msvd_train(real_data, tmp_path):
     rows = jobs.train("vlm", tmp_path, sources, "data.frames=4", "data.video_max_pixels=8192")
     assert rows[-1]["loss"] < rows[0]["loss"] and not any(key.startswith("skipped") for key in rows[-1])
     assert sum(rows[-1][f"source/{name}/samples"] for name in ("mllm_demo", "mllm_video_demo", "msvd")) == 32
+
+
+def test_nan_is_an_empty_field_and_a_named_member_is_shown_once(recipe, corpus):
+    nan, expected = float("nan"), example_of(recipe, chat(["picture.jpg", "q"], "a"), corpus)["input_ids"]
+    from_pandas = {"image": "picture.jpg", "video": nan, "system": nan, "QA": [{"i": nan, "q": "q", "a": "a"}]}
+    in_a_shard = {"jpg": (corpus / "picture.jpg").read_bytes(), "json": json.dumps(chat(["k.jpg", "q"], "a")).encode()}
+    assert [example_of(recipe, row, corpus)["input_ids"] for row in (from_pandas, in_a_shard)] == [expected] * 2
+    with pytest.raises(BadSample, match="no_text"):
+        example_of(recipe, {"image": "picture.jpg", "caption": nan}, corpus)

@@ -27,7 +27,9 @@ TABLES = {
     "unquoted tabs": 'a.jpg\tone, two; three\nb.v2.jpg\ta "猫" sits\na.jpg\tagain\n',
     "quoted line feeds": CLEAN.replace("two; ", "two;\n").replace("again", '"again\n"'),
     "a column a caption": 'image,caption_1,caption_2\na.jpg,"one, two; three",again\nb.v2.jpg, "a ""猫"" sits",\n',
-    "pipes and a number": 'image_name| comment_number| comment\na.jpg| 0| one, two; three\nb.v2.jpg| 0| a "猫" sits\na.jpg| 1| again\n',
+    "pipes and a number": (
+        'image_name| comment_number| comment\na.jpg| 0| one, two; three\nb.v2.jpg| 0| a "猫" sits\na.jpg| 1| again\n'
+    ),
 }
 
 

@@ -6,12 +6,15 @@ import sys
 
 import pytest
 
-from data import DataError, make_loader, remote
+from data import DataError, errors, make_loader, remote
+from data.sample import Sample
 from data.settings import Limits
+from data.video import FrameSampling, read_video
 from tests.support import files, jobs
 from tests.support.hub import Hub
 from tests.support.server import serve
 from tests.support.streams import config_of, keys_of, read
+from training import config
 
 KEYS = [key for key, _ in files.captioned(75)]
 
@@ -53,9 +56,9 @@ def test_a_404_and_a_dead_server_are_clear_errors_not_skips(corpus):
 def test_json_lines_stream_and_resume_by_byte(tmp_path):
     files.write_jsonl(tmp_path / "train.jsonl", [{"id": key, "caption": "x" * 50_000} for key in KEYS])
     with serve(tmp_path) as server:
-        config = config_of(f"datasets://{server.url}/train.jsonl", lanes=1, shuffle_block=10)
-        first, state = read(config, 12)
-        assert sorted(keys_of(first + read(config, 13, state=state)[0])) == KEYS
+        lines = config_of(f"datasets://{server.url}/train.jsonl", lanes=1, shuffle_block=10)
+        first, state = read(lines, 12)
+        assert sorted(keys_of(first + read(lines, 13, state=state)[0])) == KEYS
     assert server.requests[-1][1] > 0
 
 
@@ -110,3 +113,23 @@ except DataError as error:
     first, resumed, fresh, message = json.loads(done.stdout)
     assert {key[:3] for key in first + resumed} == {"old"} and {key[:3] for key in fresh} == {"new"}
     assert "gated" in message and "hf auth login" in message
+
+
+@pytest.mark.parametrize("redact", [errors.redact, config.redact])
+def test_redaction(redact):
+    secret = ["s3://key:se/cret@b/x.tar", "https://token@h/x.tar?a", "abfs://c/x.tar?sig=secret"]
+    assert list(map(redact, secret)) == ["s3://b/x.tar", "https://h/x.tar?***", "abfs://c/x.tar?***"]
+    for harmless in ("hf://datasets/a/b@main/x.tar", "s3://b/0?.tar", "http://127.0.0.1:80/a@2x.jpg"):
+        assert redact(harmless) == harmless
+
+
+def test_a_malformed_url_in_a_row_is_a_skip(corpus, tmp_path, caplog):
+    rows = [{"image": str(corpus / "picture.jpg")}, {"image": "http://[x/a.jpg"}, {"image": "nowhere://a.jpg"}]
+    assert len(keys_of(make_loader(str(files.write_jsonl(tmp_path / "rows.jsonl", rows)), allow_urls=True))) == 1
+    assert caplog.text.count("not a URL that can be opened") == 2
+
+
+def test_a_long_wait_for_a_remote_video_is_not_a_timeout(corpus):
+    with serve(corpus, [429, 429]) as server:
+        sample = Sample("", {}, "", server.url)
+        assert len(read_video("clip.mp4", sample, FrameSampling(2), Limits(video_seconds=0.7)).frames) == 2

@@ -158,7 +158,8 @@ def test_the_run_folder(corpus, tmp_path):
 
 
 def test_epochs_become_steps(train):
-    assert train("train.steps=null", "train.epochs=0.5")[-1]["step"] == 5  # half of 75 samples, 8 a step
+    assert train("train.epochs=0.5")[-1]["step"] == 5  # half of 75 samples, 8 a step
+    assert train("train.epochs=1", "train.global_batch_size=18")[-1]["step"] == 7  # the other 35, 18 a step
 
 
 def test_edits_to_the_optimizer_take_effect_and_are_logged(train, tmp_path, caplog):
@@ -298,6 +299,8 @@ def test_a_validation_that_a_signal_cut_short_is_done_on_resume(train, corpus, t
         )
         train(*overrides)
     assert "val/loss" not in jobs.metrics(tmp_path / "run")[-1]
+    train(*overrides, "train.steps=2")
+    assert "val/loss" in checkpoints.find_checkpoint(tmp_path / "run").state["metrics"]  # so it can be the best
     assert [row.get("val/loss") for row in train(*overrides)] == [
         row.get("val/loss") for row in train(*overrides, name="whole")
     ]

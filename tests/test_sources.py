@@ -277,3 +277,33 @@ def test_real_shards_match_the_webdataset_reader(real_data):
         ]
         assert [(sample.key, sample.fields) for sample in samples_of(path)] == theirs
         assert len(column(make_loader(str(path)))) == len(theirs)
+
+
+def test_joined_tars_are_read_whole_and_zeros_and_links_are_reported(tmp_path):
+    first, second = (files.write_tar(tmp_path / f"{name}.tar", files.captioned(3, name)).read_bytes() for name in "ab")
+    (tmp_path / "joined.tar").write_bytes(first + second)
+    assert [sample.captions() != [] for sample in samples_of(tmp_path / "joined.tar")] == [True] * 6
+    (tmp_path / "zeros.tar").write_bytes(first + bytes(2_000_000))
+    assert samples_of(tmp_path / "zeros.tar")[-1].error.reason == "truncated_shard"
+    (tmp_path / "x.jpg").symlink_to("elsewhere.jpg")
+    with tarfile.open(tmp_path / "link.tar", "w") as archive:
+        archive.add(tmp_path / "x.jpg", "x.jpg")
+    assert "is a link" in str(samples_of(tmp_path / "link.tar")[0].error)
+
+
+def test_the_last_split_word_of_a_name_counts(tmp_path, caplog):
+    for name, count in (("pre_train_val", 1), ("dev_train", 2), ("other", 4)):
+        files.write_arrow(tmp_path / f"{name}.arrow", files.captioned(count))
+    assert (len(samples_of(tmp_path)), len(samples_of(tmp_path, "val"))) == (2, 1) and "other.arrow" in caplog.text
+    (tmp_path / "preview.png").touch()
+    with pytest.raises(DataError, match="write arrow:// or folder://"):
+        samples_of(tmp_path)
+
+
+def test_rows_about_one_stored_picture_share_a_holdout_key_and_a_bad_value_spoils_one_row(tmp_path):
+    text = pa.array([b"a", b"b", b"\xff"]).view(pa.string())
+    files.write_arrow(
+        tmp_path / "a.arrow", pa.table({"id": [1, 2, 3], "image": [{"bytes": b"same"}] * 3, "caption": text})
+    )
+    first, second, third = samples_of(tmp_path / "a.arrow")
+    assert first.media_key() == second.media_key() and third.error.reason == "bad_row"

@@ -67,7 +67,7 @@ def test_each_sample_once_a_pass_and_none_lost_or_repeated_at_a_resume(write_sou
     readers = [Reader(source, lane, lanes, 5, config, Keys().length) for lane in range(lanes)]
     for _ in range(3):
         shares = [[sample.key for sample in iter(reader.next, None)] for reader in readers]
-        assert sorted(sum(shares, [])) == [key for key, _ in texts(sum(sizes))]
+        assert sorted(itertools.chain(*shares)) == [key for key, _ in texts(sum(sizes))]
         assert kind == "uncounted" or max(map(len, shares)) - min(map(len, shares)) <= 1
 
     expected, got, state = read(config, 48)[0], [], None
@@ -252,3 +252,17 @@ def test_a_programming_error_is_never_skipped(write_source, workers):
 def test_a_cursor_holds_no_samples(write_source):
     state = read(config_of(SourceConfig(write_source("tgz", [400])), lanes=1), 5, recipe=Keys(20))[1]
     assert len(json.dumps(state["cursors"])) < 400 and "k0" not in json.dumps(state)
+
+
+def test_packed_one_source_batches_still_follow_the_weights(write_source):
+    sources = [SourceConfig(write_source("tar", [30], name), name, weight) for name, weight in (("a", 1), ("b", 3))]
+    batches = read(config_of(*sources, one_source_batches=True, lanes=1), 400, recipe=Keys(23))[0]
+    assert all(len(set(batch["sources"])) == 1 for batch in batches)
+    assert sum(batch["sources"][0] == "a" for batch in batches) == pytest.approx(100, abs=25)
+
+
+def test_reordered_rows_refuse_a_resume(tmp_path):
+    rows = [{"image": f"{index}.jpg", "caption": "x"} for index in range(50)]
+    state = read(config_of(files.write_jsonl(tmp_path / "rows.jsonl", rows)), 2)[1]
+    with pytest.raises(DataError, match="changed since the checkpoint"):
+        read(config_of(files.write_jsonl(tmp_path / "rows.jsonl", rows[::-1])), 1, state=state)

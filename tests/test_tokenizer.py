@@ -136,7 +136,10 @@ def test_a_stored_config_wins_and_wrong_keys_are_listed(tmp_path):
 
 def test_fine_tuning_starts_from_a_llamagen_file_and_keeps_its_codes(corpus, tmp_path):
     torch.save({"model": (weights := llamagen_weights())}, tmp_path / "vq.pt")
-    shape = "model={width: 32, multipliers: [1, 2], blocks: 2, latent_channels: 16, patch_size: 1, attention: true, revive_after: 9}"
+    shape = (
+        "model={width: 32, multipliers: [1, 2], blocks: 2, latent_channels: 16, patch_size: 1, attention: true, "
+        "revive_after: 9}"
+    )
     words = [
         corpus / "shards",
         shape,

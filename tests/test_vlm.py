@@ -275,3 +275,12 @@ def test_caption_scores_equal_pycocoevalcap(corpus):
         expected | {"exact_match": 0}, abs=1e-6
     )
     assert caption_scores(["A  cat.", "a dog"], [["x", "a cat"], ["a dog too"]])["exact_match"] == 0.5
+
+
+def test_host_values_stay_on_the_host_when_fsdp_moves_a_batch(parts, corpus):
+    """On a GPU, FSDP2 passes a forward's arguments through this function."""
+    from torch.distributed.utils import _recursive_to
+
+    batch = to_device(batch_of(recipe_for(parts.qwen("qwen3_vl"))[0], ROWS, corpus), torch.device("cpu"))
+    (moved,) = _recursive_to(batch, torch.device("meta"), False)
+    assert moved["media"][0]["pixel_values"].is_meta and moved["host"]["input_ids"].is_cpu

@@ -192,7 +192,8 @@ def main() -> None:
         print("\n".join(lines))
         if train:
             lines.append(
-                f"loader: {loader_speed(stream, min(len(samples), _TIMED_SAMPLES)):.0f} samples/s with {stream.workers} workers"
+                f"loader: {loader_speed(stream, min(len(samples), _TIMED_SAMPLES)):.0f} samples/s with "
+                f"{stream.workers} workers"
             )
             print(lines[-1])
     page = arguments.html or Path(config.output_dir) / "check.html"

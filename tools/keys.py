@@ -1,4 +1,6 @@
-"""Print every config key with its default and meaning, read from the dataclasses. docs/configuration.md ends with this."""
+"""Print every config key with its default and meaning, read from the dataclasses. docs/configuration.md ends
+with this.
+"""
 
 import dataclasses
 import inspect
@@ -54,7 +56,7 @@ def _choices(kind: Any) -> list[str]:
 
 def _comment(schema: Any, name: str) -> str:
     """The comment at the end of a field, or on the line above it, in the nearest class that has one."""
-    for owner in filter(dataclasses.is_dataclass, schema.__mro__):
+    for owner in schema.__mro__[:-1]:
         found = re.search(rf"^(?:    # (.*)\n)?    {name}: .*?(?:  # (.*))?$", inspect.getsource(owner), re.MULTILINE)
         if found and (found[1] or found[2]):
             return found[1] or found[2]

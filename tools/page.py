@@ -39,7 +39,7 @@ def render_page(title: str, summary: list[str], samples: list[dict[str, Any]], s
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{escape(title)}</title><style>{_STYLE}</style>',
         f'<h1>{escape(title)}</h1><pre class="summary">{escape(chr(10).join(summary))}</pre>',
         f"<details><summary>Bad rows: {len(skips)}</summary><ul>{bad}</ul></details>" if skips else "",
-        "<p>The loss sees the <mark>highlighted</mark> tokens.</p>" if any(sample["pieces"] for sample in samples) else "",
+        "<p>The loss sees the <mark>highlighted</mark> tokens.</p>" * any(sample["pieces"] for sample in samples),
         *map(_sample, samples),
         "</html>",
     ])  # fmt: skip
@@ -48,7 +48,10 @@ def render_page(title: str, summary: list[str], samples: list[dict[str, Any]], s
 def _sample(sample: dict[str, Any]) -> str:
     text = "".join(f"<mark>{_text(piece)}</mark>" if trained else _text(piece) for piece, trained in sample["pieces"])
     facts = ", ".join([sample["source"], f"{sample['tokens']} tokens", *sample["notes"]])
-    return f"<article><h3>{escape(sample['key'])} <span>{escape(facts)}</span></h3>{''.join(map(_medium, sample['media']))}<pre>{text}</pre></article>"
+    return (
+        f"<article><h3>{escape(sample['key'])} <span>{escape(facts)}</span></h3>"
+        f"{''.join(map(_medium, sample['media']))}<pre>{text}</pre></article>"
+    )
 
 
 def _text(text: str) -> str:

@@ -71,7 +71,8 @@ class Catalogue:
             CREATE TABLE clashes AS SELECT key FROM rows GROUP BY key HAVING COUNT(DISTINCT name) > 1;
         """)
         rows = self.database.execute(
-            "SELECT name, path, captions, label, grp IN val, key, key IN clashes, place FROM rows ORDER BY place, name, rowid"
+            "SELECT name, path, captions, label, grp IN val, key, key IN clashes, "
+            "place FROM rows ORDER BY place, name, rowid"
         )
         for _, same in itertools.groupby(rows, lambda row: row[0]):
             group = list(same)
@@ -179,11 +180,11 @@ def main() -> None:
     parser.add_argument("--media-column", help="the column or field with the file name: a name, or a number from 1")
     parser.add_argument("--text-column", help="the column or field with the caption")
     parser.add_argument("--encoding", help="of a table or ground truth that is not UTF-8 or UTF-16")
-    split = parser.add_mutually_exclusive_group()
-    split.add_argument(
+    sizes = parser.add_mutually_exclusive_group()
+    sizes.add_argument(
         "--val", type=float, default=0.05, metavar="SHARE", help="the share of files that validate (default 0.05)"
     )
-    split.add_argument("--val-last", type=int, metavar="N", help="instead, the last N files by sorted name")
+    sizes.add_argument("--val-last", type=int, metavar="N", help="instead, the last N files by sorted name")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
         "--max-side", type=int, metavar="PIXELS", help="shrink larger images to this; videos are copied"
@@ -211,7 +212,8 @@ def main() -> None:
         (arguments.output / "skipped.txt").unlink(missing_ok=True)
     for split, count in counts.items():
         print(
-            f"{split}: {count} samples in {arguments.output / (f'{name}_{split}.arrow' if arguments.format == 'arrow' else split)}"
+            f"{split}: {count} samples in "
+            f"{arguments.output / (f'{name}_{split}.arrow' if arguments.format == 'arrow' else split)}"
         )
     if problems:
         print(f"skipped: {problems}, listed in {arguments.output / 'skipped.txt'}")

@@ -11,7 +11,10 @@ from training import RunError
 
 @contextmanager
 def staged(output: Path, overwrite: bool, products: Sequence[str]) -> Iterator[Path]:
-    """A hidden folder whose files move into `output` on success. `products` are globs for what this tool writes there."""
+    """A hidden folder whose files move into `output` on success.
+
+    `products` are globs for what this tool writes there.
+    """
     earlier = [path for pattern in products for path in output.glob(pattern)]
     if earlier and not overwrite:
         raise RunError(f"{earlier[0]} exists: choose another output folder, or pass --overwrite")

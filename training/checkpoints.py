@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from .errors import RunError
+from .files import write_atomically
 from .protocols import Model
 from .ranks import Ranks
 from .settings import CheckpointConfig
@@ -97,11 +98,11 @@ class Checkpoints:
 
     def newest(self) -> Checkpoint | None:
         paths = self.ranks.on_main(lambda: list_checkpoints(self.folder))
-        damaged = []
+        damaged: list[Path] = []
         for path in reversed(paths):
             damage = next(filter(None, self.ranks.gather(_damage(path, self.ranks.rank, self.ranks.size))), None)
             if not damage:
-                self.ranks.on_main(lambda: [_set_aside(bad) for bad in damaged])
+                self.ranks.on_main(lambda: _set_aside(damaged))
                 return Checkpoint(path, _read_state(path))
             damaged.append(path)
             if self.ranks.is_main:
@@ -126,6 +127,10 @@ class Checkpoints:
             self.ranks.on_main(lambda: shutil.rmtree(partial, ignore_errors=True))
             raise RunError(f"could not save {final}: {error}. Earlier checkpoints are untouched") from None
         self.ranks.on_main(self._prune)
+
+    def add_metrics(self, checkpoint: Checkpoint, metrics: dict[str, Any]) -> None:
+        """For a checkpoint that was saved before its step was validated."""
+        self.ranks.on_main(lambda: _write_state(checkpoint.path, checkpoint.state | {"metrics": metrics}))
 
     def improves(self, metrics: dict[str, Any]) -> bool:
         """Whether these validation figures beat those of every checkpoint on disk."""
@@ -160,11 +165,12 @@ class Checkpoints:
                 shutil.rmtree(path.rename(trash))  # renamed first, so a kill leaves no half under a real name
 
 
+def _write_state(folder: Path, state: dict[str, Any]) -> None:
+    write_atomically(folder / "state.json", json.dumps({**state, "crc": _state_crc(state)}))
+
+
 def _commit(partial: Path, final: Path, state: dict[str, Any]) -> None:
-    with (partial / "state.json").open("w") as file:
-        json.dump({**state, "crc": _state_crc(state)}, file)
-        file.flush()
-        os.fsync(file.fileno())
+    _write_state(partial, state)
     partial.rename(final)
     descriptor = os.open(final.parent, os.O_RDONLY)
     try:
@@ -173,10 +179,11 @@ def _commit(partial: Path, final: Path, state: dict[str, Any]) -> None:
         os.close(descriptor)
 
 
-def _set_aside(path: Path) -> None:
-    aside = path.with_name(f"damaged_{path.name}")
-    shutil.rmtree(aside, ignore_errors=True)
-    path.rename(aside)
+def _set_aside(damaged: list[Path]) -> None:
+    for path in damaged:
+        aside = path.with_name(f"damaged_{path.name}")
+        shutil.rmtree(aside, ignore_errors=True)
+        path.rename(aside)
 
 
 def _state_crc(state: dict[str, Any]) -> int:

@@ -51,7 +51,7 @@ def read_config(path: str | Path, _children: tuple[Path, ...] = ()) -> dict[str,
         text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
         values: Any = OmegaConf.to_container(OmegaConf.create(text))
     except (UnicodeError, yaml.YAMLError, OmegaConfBaseException, AssertionError) as error:
-        raise RunError(f"{path} is not valid UTF-8 YAML: {error}") from None
+        raise RunError(f"{path} is not valid UTF-8 YAML: {redact(str(error))}") from None
     if not isinstance(values, dict):
         raise RunError(f"{path} must hold `key: value` lines, not a list")
     base = values.pop("base", None)
@@ -88,9 +88,8 @@ def config_values(config: Any) -> dict[str, Any]:
 
 def redact(text: str) -> str:
     """Drop `user:password@` and the query from every URL."""
-    return re.sub(
-        r"(https?://[^\s?]*)\?\S+", r"\1?***", re.sub(r"(\w://)[^/\s]+:[^/\s]*@|(https?://)[^/\s]+@", r"\1\2", text)
-    )
+    text = re.sub(r"(\w://)[^/\s:]+:(?!\d+/)[^@\s]*@|(https?://)[^/\s]+@", r"\1\2", text)
+    return re.sub(r"(https?://[^\s?]*|\w://[^\s?]*(?=\?\S*=))\?\S+", r"\1?***", text)
 
 
 def changes(old: Any, new: Any, key: str = "", editable: bool = False) -> Iterator[tuple[str, bool]]:
@@ -122,9 +121,16 @@ def _join(key: str, name: object) -> str:
     return f"{key}.{name}" if key else str(name)
 
 
+def _replaced(key: str, update: Mapping[str, Any]) -> bool:
+    """`steps` and `epochs` say the same thing, so a later one takes the place of the other."""
+    return update.get({"steps": "epochs", "epochs": "steps"}.get(key, "")) is not None
+
+
 def _merge(base: Any, update: Any) -> Any:
     if isinstance(update, Mapping):
-        base = base if isinstance(base, dict) else {}
+        base = (
+            {key: value for key, value in base.items() if not _replaced(key, update)} if isinstance(base, dict) else {}
+        )
         return {**base, **{key: _merge(base.get(key), value) for key, value in update.items()}}
     return [_merge(None, item) for item in update] if isinstance(update, list) else update
 
@@ -150,6 +156,8 @@ def _apply(values: dict[str, Any], override: str) -> None:
         node = node[slot]
     slot = _slot(node, last, key)
     node[slot] = _merge(node[slot], value)
+    if isinstance(node, dict):
+        node |= {other: None for other in node if _replaced(other, {last: value})}
 
 
 def _slot(node: Any, name: str, key: str) -> Any:

@@ -48,7 +48,12 @@ def count_steps(run: Run, stream: Stream) -> int:
     train = run.config.train
     if train.steps is not None:
         return train.steps
-    return math.ceil((train.epochs or 0) * stream.epoch_size() / train.global_batch_size)
+    state = (
+        run.checkpoint.state if run.checkpoint else {"step": 0, "samples": 0}
+    )  # the batch size may have been another
+    return state["step"] + math.ceil(
+        ((train.epochs or 0) * stream.epoch_size() - state["samples"]) / train.global_batch_size
+    )
 
 
 def peak_memory(device: torch.device) -> int:
@@ -74,9 +79,10 @@ class _Loop:
             raise RunError("the processes see different data files or revisions under the same paths")
         log.info(stream.describe(self.steps * self.config.train.global_batch_size))
 
-        start = find_checkpoint(self.config.init_from) if self.config.init_from and not run.checkpoint else None
-        if self.config.init_from and not run.checkpoint and not start:
-            model.load_export(self.config.init_from)
+        earlier = None if run.checkpoint else self.config.init_from
+        start = self.ranks.on_main(lambda: find_checkpoint(earlier)) if earlier else None
+        if earlier and not start:
+            model.load_export(earlier)
         self.stepper = Stepper(model, self.config, run.layout, self.ranks, self.steps)
         if run.checkpoint:
             self.stepper.restore(run.checkpoint)
@@ -101,7 +107,9 @@ class _Loop:
         # Step 0 is validated, and so is a step whose validation a signal cut short.
         validated = self.ranks.on_main(lambda: bool(self.metrics and self.metrics.validated(self.step)))
         figures = self._validate() if self._due(config.eval.every) and not validated else {}
-        if figures and self.run.checkpoints.improves(figures):
+        if figures and self.run.checkpoint:
+            self.run.checkpoints.add_metrics(self.run.checkpoint, figures)
+        elif figures and self.run.checkpoints.improves(figures):
             self._save(figures)
         stopped_by = self._agree_on_stop()
         while self.step < self.steps and not stopped_by:
@@ -172,8 +180,10 @@ class _Loop:
         self.stepper.parallel.share_buffers()
         shares = self.ranks.gather(self.stream.state())
         cursors = {lane: cursor for share in shares for lane, cursor in share["cursors"].items()}
+        before = self.run.checkpoint.state if self.run.checkpoint else {"step": 0, "samples": 0}
         state = {
             "step": self.step,
+            "samples": before["samples"] + (self.step - before["step"]) * self.config.train.global_batch_size,
             "config": config_values(self.config),
             "stream": shares[0] | {"cursors": cursors},
             "metrics": figures,

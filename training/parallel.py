@@ -64,8 +64,8 @@ class Parallel:
                     dist.broadcast(buffer, src=0)
 
     def _cast(self, module: nn.Module) -> None:
-        """Trained weights are fp32. Frozen ones are bf16 where the run and the model allow it."""
-        light = self.dtype == torch.bfloat16 and self.model.half_weights
+        """Trained weights are fp32. Frozen ones take the run's precision where the model allows it."""
+        light = self.model.half_weights
         for parameter in module.parameters():
             if parameter.is_floating_point() and not hasattr(parameter, "to_local"):
                 parameter.data = parameter.data.to(

@@ -1,5 +1,6 @@
 """What the loop asks of a model and of a stream. `models/` and `data/` fit these without importing them."""
 
+from collections import UserDict
 from collections.abc import Generator
 from typing import Any, Protocol
 
@@ -39,7 +40,8 @@ def to_device(value: Any, device: torch.device) -> Any:
     if isinstance(value, torch.Tensor):
         return value.to(device, non_blocking=True)
     if isinstance(value, dict):
-        return {key: item if key == "host" else to_device(item, device) for key, item in value.items()}
+        # On a GPU, FSDP2 moves every tensor that it finds in dicts and lists. It does not look into a UserDict.
+        return {key: UserDict(item) if key == "host" else to_device(item, device) for key, item in value.items()}
     if isinstance(value, list) and value and isinstance(value[0], torch.Tensor | dict):
         return [to_device(item, device) for item in value]
     return value

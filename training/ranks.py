@@ -32,7 +32,7 @@ class Ranks:
         self.is_main = self.rank == 0
         refuse_lost_processes(self.size)
         # The long timeout covers a download or an index that one process makes while the others wait.
-        self.host = dist.new_group(backend="gloo", timeout=timedelta(hours=3)) if self.size > 1 else None
+        self.host: Any = dist.new_group(backend="gloo", timeout=timedelta(hours=3)) if self.size > 1 else None
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""

@@ -13,7 +13,7 @@ Fraction = Annotated[float, (0, 1)]
 
 @dataclass
 class TrainConfig:
-    steps: Count | None = None  # Length in optimizer steps. It wins over `epochs`.
+    steps: Count | None = None  # Length in optimizer steps. Setting it clears a base file's `epochs`, and the reverse.
     epochs: Rate | None = None  # Length in passes over the data; needs known sizes.
     global_batch_size: Positive = 64  # Samples (rows when packing) a step, over all processes.
     micro_batch_size: Positive = 8  # Samples (rows when packing) a forward pass.
@@ -24,6 +24,8 @@ class TrainConfig:
     max_nonfinite_steps: Positive = 20  # Stop after this many skipped steps in a row.
 
     def __post_init__(self) -> None:
+        if self.steps is not None and self.epochs is not None:
+            raise RunError("set train.steps or train.epochs, not both")
         if self.global_batch_size % self.micro_batch_size:
             raise RunError(
                 f"train.global_batch_size ({self.global_batch_size}) must be a multiple of "

@@ -21,7 +21,7 @@ class Tally:
 
     def means(self, ranks: Ranks) -> dict[str, float]:
         """`loss` (weighted), `loss/TERM` (unweighted) and `source/NAME/loss`. All ranks call this."""
-        entries = [
+        entries: list[Any] = [
             (name, float(total), None if each is None else each.tolist(), *rest)
             for name, total, each, *rest in self._entries
         ]

@@ -1,7 +1,7 @@
 """One pass over the validation set: each sample once, and the same batches on any number of processes."""
 
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from .parallel import Parallel
 from .protocols import Stream, to_device
 from .settings import RunConfig
 from .tally import Tally
+
+_MOST_DRAWN = 64  # later samples lose their pictures, which would fill the main rank's memory
 
 
 def validate(
@@ -23,7 +25,7 @@ def validate(
     samples = skipped = 0
     model.eval()
     parallel.share_buffers()
-    with closing(batches), torch.no_grad(), parallel.autocast():
+    with closing(batches), torch.no_grad(), parallel.autocast(), _uncompiled(config):
         while True:
             batch = next(batches, None)
             status = None if batch is None else (len(batch["keys"]), batch["skipped"])
@@ -47,6 +49,8 @@ def validate(
             if counts:
                 tally.add(terms, batch)
                 record["shown"] = max(0, min(len(batch["keys"]), config.eval.generate_samples - first))
+                if first >= _MOST_DRAWN:
+                    record.pop("pictures", None)
                 records.append((first, record))
     parallel.reshard()
     model.train()
@@ -61,3 +65,9 @@ def validate(
     ]
     values |= ranks.on_main(lambda: model.summarize(ordered))
     return {f"val/{name}": value for name, value in values.items()}, ordered
+
+
+def _uncompiled(config: Any) -> AbstractContextManager[Any]:
+    """Generation would compile each layer anew for its cache, and use up the recompilations that training needs."""
+    compiled = getattr(getattr(config, "model", None), "compile", False)
+    return torch.compiler.set_stance("force_eager") if compiled else nullcontext()

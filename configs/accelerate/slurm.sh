@@ -12,6 +12,7 @@ set -euo pipefail
 
 MAIN_HOST=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export MAIN_HOST
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=280  # otherwise the launcher kills a save 30 s after the signal
 # Single quotes, so that each node fills in its own rank.
 srun bash -c 'exec .venv/bin/accelerate launch --config_file configs/accelerate/multi_node.yaml \
   --num_machines "$SLURM_NNODES" --num_processes $((8 * SLURM_NNODES)) \

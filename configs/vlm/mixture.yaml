@@ -7,6 +7,7 @@ data:
     - {path: datasets/instructions/train.json, root: datasets/instructions/media, name: images, weight: 4, holdout: 0.005}
     - {path: datasets/video/train.jsonl, root: datasets/video/clips, name: videos, weight: 2, frames: 16, holdout: 0.005}
     - {path: datasets/text/chat.jsonl, name: text, weight: 1}
+  val: [{path: datasets/captions/val, name: captions, max_pixels: 131072}]
   max_pixels: 1048576
   video_max_pixels: 4194304
   pack_tokens: 8192

@@ -84,9 +84,13 @@ def _kind_of(path: str, opening: Opening) -> str:
         names = list_files(path, opening.limits.network_tries) if is_url(path) else os.listdir(path)
     except OSError as error:
         raise DataError(f"cannot list {path} ({error})") from None
-    pictures = any(has_suffix(name, MEDIA_SUFFIXES) for name in names)
-    for kind in ("arrow",) if pictures else ("arrow", "wds", "datasets"):
+    for kind in ("arrow", "wds", "datasets"):
         if any(has_suffix(name, _BY_SUFFIX[kind]) for name in names):
+            if any(has_suffix(name, MEDIA_SUFFIXES) for name in names):
+                raise DataError(
+                    f"{path} holds pictures and also {_BY_SUFFIX[kind][0]} files: "
+                    f"write {kind}:// or folder:// before it"
+                )
             return kind
     return "folder"
 

@@ -1,6 +1,7 @@
 """The interface of a source: a list of shards, each read by position or in order."""
 
 import bisect
+import functools
 import hashlib
 import itertools
 from collections.abc import Generator, Iterator
@@ -94,15 +95,21 @@ class Source:
     def held_out(self, sample: Sample) -> bool:
         if not self.config.holdout:
             return False
-        try:
-            digest = hashlib.blake2b(sample.media_key().encode(errors="replace"), digest_size=8).digest()
-        except BadSample:
+        if (key := _media_key(sample)) is None:
             return False  # training will report it
+        digest = hashlib.blake2b(key.encode(errors="replace"), digest_size=8).digest()
         return int.from_bytes(digest, "big") < self.config.holdout * 2**64
 
+    @functools.cached_property
     def identity(self) -> dict[str, Any]:
-        """Cursors are positions, so a resume needs the same files with the same counts."""
-        listing = repr((self.seekable, [(file_name(shard.path), shard.count) for shard in self.shards]))
+        """Cursors are positions, so a resume needs the same files with the same counts, and rows in the same order."""
+        size = self.size or 0
+        spots = (
+            [_media_key(self.get(position)) for position in range(0, size, -(-size // 16) or 1)]
+            if self.seekable
+            else None
+        )
+        listing = repr((spots, [(file_name(shard.path), shard.count) for shard in self.shards]))
         return {
             "files": len(self.shards),
             "size": self.size,
@@ -113,3 +120,10 @@ class Source:
     def _stamp(self, sample: Sample, shard: int, row: int) -> Sample:
         sample.source, sample.config, sample.place = self.name, self.config, (shard, row)
         return sample
+
+
+def _media_key(sample: Sample) -> str | None:
+    try:
+        return sample.media_key()
+    except BadSample:
+        return None

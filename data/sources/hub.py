@@ -63,6 +63,8 @@ def _resolve(name: str, opening: Opening, on_hub: bool) -> list[str]:
 
     config, tries = opening.config, opening.limits.network_tries
     try:
+        if on_hub and not isinstance(config.path, str) and len(config.path) > 1:
+            raise DataError("a source pins one revision: give each Hub dataset a source of its own")
         if on_hub and not opening.revision:
             opening.revision = with_retries(
                 lambda: HfApi().dataset_info(name, revision=config.revision).sha, name, tries
@@ -73,7 +75,8 @@ def _resolve(name: str, opening: Opening, on_hub: bool) -> list[str]:
     except (FileNotFoundError, PermissionError) as error:
         raise DataError(
             f"{name} is not a local folder, and the Hub does not give it out ({error}). Check the name and revision. "
-            f"If it is gated or private, accept its terms at https://huggingface.co/datasets/{name} and run `hf auth login`"
+            "If it is gated or private, "
+            f"accept its terms at https://huggingface.co/datasets/{name} and run `hf auth login`"
         ) from None
     except (ValueError, OSError) as error:
         raise DataError(f"cannot resolve the dataset {name}: {error}") from None

@@ -77,7 +77,8 @@ def _scan(path: str) -> Iterator[tuple[int, int]]:
         for entry in read_entries(file, 1 << 62, skip=math.inf):
             if len(entry.fields) == 1 and lone.setdefault(entry.key, *entry.fields) not in entry.fields:
                 raise DataError(
-                    f"{path}: the files of sample {entry.key!r} are not next to each other; pack it with `tar --sort=name`"
+                    f"{path}: the files of sample {entry.key!r} are not next to each other; "
+                    "pack it with `tar --sort=name`"
                 )
             yield entry.start, entry.end
 

@@ -2,17 +2,19 @@
 
 import bisect
 import itertools
+import logging
 import posixpath
 import re
 from typing import Any
 
 import pyarrow as pa
 
-from ..errors import DataError
+from ..errors import BadSample, DataError, redact
 from ..files import expand, file_name, open_shard
 from ..sample import Sample, row_key
 from .base import Opening, Rows, Shard
 
+log = logging.getLogger("triptych")
 _SPLITS = {"train": ("train", "training"), "val": ("val", "validation", "valid", "dev"), "test": ("test", "testing")}
 
 
@@ -38,7 +40,7 @@ class ArrowShard(Shard):
 
     def get(self, row: int) -> Sample:
         index = bisect.bisect_right(self.starts, row) - 1
-        return _sample(self._batch(index).slice(row - self.starts[index], 1).to_pylist()[0], self.path, row)
+        return _sample(self._batch(index).slice(row - self.starts[index], 1), self.path, row)
 
     def _open(self) -> int:
         mapped = pa.memory_map(self.local)
@@ -73,7 +75,7 @@ class ParquetShard(Shard):
                 # Arrow's threads would call back into Python, and can block a process that is exiting.
                 for batch in self._open(file).iter_batches(32, range(first, len(self.starts) - 1), use_threads=False):
                     for index in range(max(0, row - position), batch.num_rows):
-                        yield _sample(batch.slice(index, 1).to_pylist()[0], self.path, position + index), None
+                        yield _sample(batch.slice(index, 1), self.path, position + index), None
                     position += batch.num_rows
             except (pa.ArrowException, OSError) as error:
                 raise DataError(f"{self.path} is damaged near row {position} ({error})") from None
@@ -100,15 +102,19 @@ def of_split(paths: list[str], folder: str, opening: Opening) -> list[str]:
     """The files whose names or subfolders carry the wanted split. Where none names any split, all of them."""
     inside = [path[len(folder) :] if path.startswith(folder) else file_name(path) for path in paths]
 
-    def named(split: str) -> list[str]:
-        words = next((words for words in _SPLITS.values() if split in words), (split,))
-        word = re.compile(rf"(^|[^a-z])({'|'.join(map(re.escape, words))})([^a-z]|$)")
-        return [path for path, name in zip(paths, inside, strict=True) if word.search(name.lower())]
-
-    wanted = (opening.config.split or opening.role).lower()
-    present = [split for split in _SPLITS if named(split)]
-    if named(wanted):
-        return named(wanted)
+    asked = (opening.config.split or opening.role).lower()
+    meaning = {word: split for split, words in _SPLITS.items() for word in words}
+    wanted = meaning.setdefault(asked, asked)
+    word = re.compile(rf"(?<![a-z])({'|'.join(map(re.escape, sorted(meaning, key=len, reverse=True)))})(?![a-z])")
+    # The last such word counts: `pre_train_val.arrow` is for validation.
+    splits = [meaning[found[-1]] if (found := word.findall(name.lower())) else None for name in inside]
+    present = sorted(set(filter(None, splits)))
+    if wanted in present:
+        if unnamed := [name for name, split in zip(inside, splits, strict=True) if split is None]:
+            log.warning(
+                "%s: %d files name no split and are left out, such as %s", redact(folder), len(unnamed), unnamed[0]
+            )
+        return [path for path, split in zip(paths, splits, strict=True) if split == wanted]
     if not present and opening.config.split in (None, "train"):
         return paths
     raise DataError(
@@ -116,5 +122,11 @@ def of_split(paths: list[str], folder: str, opening: Opening) -> list[str]:
     )
 
 
-def _sample(fields: dict[str, Any], path: str, row: int) -> Sample:
-    return Sample(row_key(fields, f"{file_name(path)}:{row}"), fields, f"{path} row {row}", posixpath.dirname(path))
+def _sample(one_row: Any, path: str, row: int) -> Sample:
+    sample = Sample(f"{file_name(path)}:{row}", {}, f"{path} row {row}", posixpath.dirname(path))
+    try:
+        sample.fields = one_row.to_pylist()[0]
+    except (UnicodeError, OverflowError) as error:
+        sample.error = BadSample("bad_row", f"a value cannot be read ({error})")
+    sample.key = row_key(sample.fields, sample.key)
+    return sample

@@ -13,6 +13,8 @@ from ..errors import BadSample
 from ..files import is_hidden
 
 _BLOCK = 512
+_LINK = -1  # in place of a size
+_MOST_PADDING = 2050  # blocks
 _END = bytes(_BLOCK)
 
 
@@ -46,6 +48,13 @@ def read_entries(file: IO[bytes], largest: int, skip: float = 0, end: int | None
                 start, fields, error, skip = position, {}, None, skip - 1
             if wanted:
                 key, fields[suffix] = name, b""
+            if size == _LINK:
+                size, error = (
+                    0,
+                    BadSample("bad_media", f"{base} is a link; pack with `tar -h --hard-dereference`")
+                    if wanted
+                    else error,
+                )
             if wanted and size > largest:
                 error = BadSample("too_large", f"{base} has {size} bytes, over data.limits.member_bytes")
             if wanted and not error and skip <= 0:
@@ -74,20 +83,32 @@ def _read(file: IO[bytes], size: int) -> bytes:
     return data
 
 
+def _next_header(file: IO[bytes]) -> bytes | None:
+    """Reads on past an end marker, since tars are joined with `cat`, and downloads are cut short with zeros."""
+    header = _read(file, _BLOCK)
+    for _ in range(_MOST_PADDING):
+        if header != _END:
+            return header if len(header) == _BLOCK else None
+        header = file.read(_BLOCK)
+    raise EOFError("megabytes of zeros follow")
+
+
 def _next_member(file: IO[bytes]) -> tuple[str, int] | None:
     """The name and size of the next regular file, with the file at its data. None at the end marker."""
     extended: dict[bytes, bytes] = {}
-    while (header := _read(file, _BLOCK)) != _END:
+    while header := _next_header(file):
         try:
             # Adler-32's low half is one more than the byte sum, which half a header cannot overflow.
             total = sum((zlib.adler32(half) & 0xFFFF) - 1 for half in (header[:256], header[256:]))
             if _number(header[148:156]) != total - sum(header[148:156]) + 8 * ord(" "):
                 raise ValueError
             kind, size = header[156:157], _number(header[124:136])
-            if kind in (b"0", b"\0", b"7"):
+            if kind in (b"0", b"\0", b"7", b"1", b"2"):
                 prefix = header[345:500].partition(b"\0")[0] if header[257:263] == b"ustar\0" else b""
                 name = extended.get(b"path") or (prefix and prefix + b"/") + header[:100].partition(b"\0")[0]
-                return name.decode(errors="replace"), int(extended.get(b"size", size))
+                return name.decode(errors="replace"), _LINK if kind in (b"1", b"2") else int(
+                    extended.get(b"size", size)
+                )
             if size > 1 << 20:
                 raise ValueError
         except ValueError:
@@ -97,7 +118,7 @@ def _next_member(file: IO[bytes]) -> tuple[str, int] | None:
             extended[b"path"] = data.rstrip(b"\0")
         elif kind == b"x":  # PAX records: "length key=value"
             extended |= dict(line.partition(b" ")[2].partition(b"=")[::2] for line in data.split(b"\n"))
-        elif kind != b"K":  # a folder or a link
+        elif kind != b"K":  # a folder
             extended = {}
     return None
 

@@ -1,12 +1,13 @@
 """Rows in the LLaVA, messages, VideoChat and caption dialects, all to one kind of conversation."""
 
+import math
 import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import BadSample
 from ..images import looks_like_picture
-from ..sample import IMAGE_TYPES, Sample, as_text, parse_json
+from ..sample import IMAGE_TYPES, Sample, as_text, is_missing, parse_json
 
 _ROLES = {
     "human": "user",
@@ -67,9 +68,11 @@ def read_conversation(sample: Sample) -> Conversation:
         ]  # as `datasets` stores them
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise BadSample("bad_conversation", f"expected a list of turns, found {entries!r:.80}")
-    entries = [{name.strip().lower(): value for name, value in entry.items() if value is not None} for entry in entries]
+    entries = [
+        {name.strip().lower(): value for name, value in entry.items() if not is_missing(value)} for entry in entries
+    ]
     turns = [turn for index, entry in enumerate(entries) for turn in _read_turns(entry, index == 0, bool(media))]
-    _match_media(turns, media)
+    _match_media(turns, media, sample)
     conversation = _in_order(turns, as_text(sample.row["system"]) if "system" in sample.row else None)
     conversation.is_qa = "a" in entries[0]
     return conversation
@@ -81,7 +84,7 @@ def _row_media(sample: Sample) -> list[Media]:
     if not isinstance(videos, list) or all(map(_is_picture, videos)):
         videos = [videos]  # one file, or one video as a list of frames
     start, end = (_seconds(sample.row.get(name), name) if videos[0] else None for name in ("start", "end"))
-    return [Media("image", item) for item in images if item] + [
+    return [Media("image", item) for item in images if item and not is_missing(item)] + [
         Media("video", item, start, end) for item in videos if item
     ]
 
@@ -97,7 +100,7 @@ def _is_picture(value: Any) -> bool:
 
 def _seconds(value: Any, name: str) -> float | None:
     try:
-        return None if value is None else float(value)
+        return None if value is None or not math.isfinite(float(value)) else float(value)
     except (TypeError, ValueError):
         raise BadSample("bad_time_range", f"{name} must be seconds, not {value!r:.40}") from None
 
@@ -122,7 +125,7 @@ def _read_turns(entry: dict[str, Any], first: bool, has_media: bool) -> list[Tur
 def _read_part(part: Any, has_media: bool) -> list[str | Media]:
     if not isinstance(part, dict):
         return _split(as_text(part))
-    part = {name.strip().lower(): value for name, value in part.items() if value is not None}
+    part = {name.strip().lower(): value for name, value in part.items() if not is_missing(value)}
     kind = (
         str(part.get("type") or next((name for name in ("image", "image_url", "video") if name in part), "text"))
         .strip()
@@ -147,7 +150,7 @@ def _split(text: str) -> list[str | Media]:
     return [part for part in (*parts, text[at:]) if part != ""]
 
 
-def _match_media(turns: list[Turn], media: list[Media]) -> None:
+def _match_media(turns: list[Turn], media: list[Media], sample: Sample) -> None:
     """Fill each placeholder. Media of a kind that has no placeholder go in front of the first question."""
     slots = [slot for slot in media_of(turns) if slot.value is None]
     if media and all(item.kind == "video" for item in media) and all(slot.kind == "image" for slot in slots):
@@ -158,6 +161,7 @@ def _match_media(turns: list[Turn], media: list[Media]) -> None:
         open_slots, items = [slot for slot in slots if slot.kind == kind], [item for item in media if item.kind == kind]
         if not open_slots:
             given = [slot.value for slot in media_of(turns)]
+            given += [sample.member(value) for value in given if isinstance(value, str)]
             unplaced += [item for item in items if item.value not in given]
         elif len(open_slots) != len(items):
             raise BadSample(
@@ -182,7 +186,8 @@ def _in_order(turns: list[Turn], system: str | None) -> Conversation:
     if turns[0].role != "user" or any(turn.role == "system" for turn in turns):
         raise BadSample(
             "bad_conversation",
-            f"the turns must start with the user's, after at most one system turn; found {', '.join(t.role for t in turns)}",
+            "the turns must start with the user's, after at most one system turn; "
+            f"found {', '.join(t.role for t in turns)}",
         )
     user = turns[0]
     user.parts[:0] = waiting
@@ -192,5 +197,5 @@ def _in_order(turns: list[Turn], system: str | None) -> Conversation:
         elif not turn.text.strip():
             raise BadSample("no_answer", "an assistant turn is empty")
         else:
-            user.parts, turn.parts = user.parts + [*media_of([turn])], [turn.text]
+            user.parts, turn.parts = [*user.parts, *media_of([turn])], [turn.text]
     return Conversation(turns, system)

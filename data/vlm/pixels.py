@@ -120,7 +120,13 @@ class QwenPixels(StockPixels):
         self.factor = self.patch * self.merge
         # Qwen3-VL's processor counts a video's pixels over all frames; earlier ones count them for each.
         self.whole_video = not type(video).__name__.startswith("Qwen2")
-        image.size = self._size(image.size, config.min_pixels, config.max_pixels)
+        # A checkpoint's own budgets can give one medium more tokens than a whole row may have.
+        room = 3 * min(config.max_length, config.pack_tokens or config.max_length) // 4 * self.factor**2
+        video_room = room * self.depth // (1 if self.whole_video else self._padded(config.frames))
+        image.size = self._size(
+            image.size, config.min_pixels, config.max_pixels or min(room, image.size["longest_edge"])
+        )
+        video.size = self._size(video.size, None, min(video_room, video.size["longest_edge"]))
         video.size = self._video_size(config)
         video.cap_pixels_per_frame = False
 
@@ -165,7 +171,10 @@ class QwenPixels(StockPixels):
         return texts, inputs
 
     def _patches(self, frames: torch.Tensor, depth: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """(T, 3, H, W) to (patches, depth, patch * patch, 3). Colours stay last, so whole rows of a patch move at once."""
+        """(T, 3, H, W) to (patches, depth, patch * patch, 3).
+
+        Colours stay last, so whole rows of a patch move at once.
+        """
         count, _, height, width = frames.shape
         rows, columns = height // self.factor, width // self.factor
         cells = frames.permute(0, 2, 3, 1).reshape(
@@ -179,7 +188,7 @@ class QwenPixels(StockPixels):
             name: torch.cat([each[name] for each in inputs if name in each])
             for name in sorted({n for each in inputs for n in each})
         }
-        pixels = {
+        pixels: Inputs = {
             name: merged.pop(name).movedim(3, 1) for name in ("pixel_values", "pixel_values_videos") if name in merged
         }
         return [pixels] if pixels else [], merged

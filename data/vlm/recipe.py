@@ -1,5 +1,6 @@
 """A caption or conversation row to tokens, targets and pixels; and examples to one flat row."""
 
+import contextlib
 import itertools
 import random
 from typing import Any
@@ -22,7 +23,8 @@ from .settings import VLMData
 
 class VLMRecipe(Recipe):
     """A batch has `media` (uint8 pixel inputs) and, under `host`, the flat `input_ids` and `labels` with each sample's
-    `lengths`. Validation adds `prompt_length` and `references`. `rows` holds each sample's own fields, for new loss terms.
+    `lengths`. Validation adds `prompt_length` and `references`. `rows` holds each sample's own fields, for
+    new loss terms.
     """
 
     def __init__(self, config: VLMData, processor: Any) -> None:
@@ -55,7 +57,7 @@ class VLMRecipe(Recipe):
             name: torch.tensor([token for example in examples for token in example[name]])
             for name in ("input_ids", "labels")
         }
-        batch = {"media": media, "rows": [example["row"] for example in examples]}
+        batch: Batch = {"media": media, "rows": [example["row"] for example in examples]}
         batch["host"] = {"lengths": [len(example["labels"]) for example in examples], "media": host, **flat}
         if validating:
             batch["host"] |= {
@@ -176,10 +178,16 @@ class VLMRecipe(Recipe):
         for start, end in answers:
             labels[start:end] = ids[start:end]
         return {
-            "input_ids": ids, "labels": labels, "inputs": inputs, "notes": ["cut/text"] * too_long,
+            "input_ids": ids,
+            "labels": labels,
+            "inputs": inputs,
+            "notes": ["cut/text"] * too_long,
             "counts": {"tokens": len(ids), "targets": len(ids) - labels.count(IGNORED)},
-            "prompt_length": answers[-1][0], "question": turns[-2].text, "answer": turns[-1].text, "media_count": len(media_of(turns)),
-        }  # fmt: skip
+            "prompt_length": answers[-1][0],
+            "question": turns[-2].text,
+            "answer": turns[-1].text,
+            "media_count": len(media_of(turns)),
+        }
 
     def _spell(self, part: str | Media, config: VLMData) -> list[str | Media]:
         """A video as this model takes it, with the sentence about its frames."""
@@ -191,7 +199,8 @@ class VLMRecipe(Recipe):
         )
         if config.state_frame_times:
             pieces.append(
-                f"The video shows {len(clip.times)} frames, taken at {', '.join(f'{time:.1f}' for time in clip.times)} seconds. "
+                f"The video shows {len(clip.times)} frames, "
+                f"taken at {', '.join(f'{time:.1f}' for time in clip.times)} seconds. "
             )
         return pieces
 
@@ -207,15 +216,19 @@ class VLMRecipe(Recipe):
                 for item, other in zip(group, itertools.cycle(loaded[index - 1]), strict=False):
                     item.loaded = other
         for example in examples:
-            example |= self._encode(*example["again"])
+            with contextlib.suppress(BadSample):  # a neighbour's larger picture may not fit; then it keeps its own
+                example |= self._encode(*example["again"])
 
 
 def _thumbnail(shown: list[dict[str, Any]]) -> Any:
-    """The first medium, small, with up to four frames side by side. NumPy, since each tensor would cost a file descriptor."""
+    """The first medium, small, with up to four frames side by side.
+
+    NumPy, since each tensor would cost a file descriptor.
+    """
     if not shown:
         return None
     frames = shown[0]["frames"]
     frames = frames[:: -(-len(frames) // 4)]
     scale = min(1, 192 / max(frames.shape[2:]))
-    small = resize(frames, *(max(1, round(side * scale)) for side in frames.shape[2:]))
+    small = resize(frames, max(1, round(frames.shape[2] * scale)), max(1, round(frames.shape[3] * scale)))
     return torch.cat(list(small), dim=2).permute(1, 2, 0).numpy()

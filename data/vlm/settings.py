@@ -49,17 +49,15 @@ class VLMData(DataConfig):
     train: Sequence[VLMSource] = field(default_factory=list)
     val: Sequence[VLMSource] = field(default_factory=list)
     system: str = "You are a helpful assistant."  # The system message of rows without one; empty for none.
-    prompts: list[str] = field(
-        default_factory=lambda: list(PROMPTS)
-    )  # Requests for a caption. Validation uses the first.
+    # Requests for a caption. Validation uses the first.
+    prompts: list[str] = field(default_factory=lambda: list(PROMPTS))
     min_caption_tokens: Count = 2  # Shorter captions are skipped and counted.
     max_caption_tokens: Positive = 127  # So are longer ones.
     max_length: Positive = 8192  # Tokens a sample, media included.
-    too_long: Literal["cut", "skip"] = (
-        "cut"  # `cut` drops late turns, or the end of the first answer; never media tokens.
-    )
+    # `cut` drops late turns, or the end of the first answer; never media tokens.
+    too_long: Literal["cut", "skip"] = "cut"
     pack_tokens: Positive | None = None  # Fill each row with samples up to this many tokens.
-    max_pixels: Positive | None = None  # The pixel budget of an image. Null: the processor's.
+    max_pixels: Positive | None = None  # The pixel budget of an image. Null: the processor's, within `max_length`.
     min_pixels: Positive | None = None  # Qwen-VL enlarges smaller images and frames to this. Null: the processor's.
     video_max_pixels: Positive | None = None  # The budget of all frames of a video. Null: the processor's.
     frames: Positive = 8  # Frames a video; with `fps` sampling, the most.
@@ -70,12 +68,10 @@ class VLMData(DataConfig):
     state_frame_times: bool = False  # Follow each video with a sentence that gives its frame count and times.
     media_turn: bool = False  # Put the first turn's media in a user turn of their own.
     shuffle_qa: bool = False  # Reorder a row's question and answer pairs in training.
-    augment: list[Literal["crop", "flip", "randaugment"]] = field(
-        default_factory=list
-    )  # The same for all frames of a clip.
-    val_control: Literal["shuffle_media", "shuffle_frames"] | None = (
-        None  # Validate with a neighbour's media, or frames out of order.
-    )
+    # The same for all frames of a clip.
+    augment: list[Literal["crop", "flip", "randaugment"]] = field(default_factory=list)
+    # Validate with a neighbour's media, or frames out of order.
+    val_control: Literal["shuffle_media", "shuffle_frames"] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -20,7 +20,9 @@ _SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 
 
 def load_text_tokenizer(config: MLMConfig, corpus: Callable[[], Iterable[str]]) -> Any:
-    """The named tokenizer, with its own casing; or a WordPiece vocabulary of the corpus's characters and commonest words."""
+    """The named tokenizer, with its own casing; or a WordPiece vocabulary of the corpus's characters and
+    commonest words.
+    """
     from transformers import AutoTokenizer, BertTokenizer
 
     if name := config.tokenizer or config.text:

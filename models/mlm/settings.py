@@ -12,18 +12,15 @@ class MLMConfig:
     text_config: dict[str, Any] = field(default_factory=dict)  # Changes to its `BertConfig`.
     tokenizer: str | None = None  # Null: that of `text`, or else a vocabulary made from `data.train`.
     vocab_size: Annotated[int, (16, None)] = 30522  # The most entries of such a vocabulary.
-    vision: str | None = (
-        "microsoft/resnet-50"  # A pretrained ResNet or ViT; `resnet` or `vit` from scratch; null for text only.
-    )
+    # A pretrained ResNet or ViT; `resnet` or `vit` from scratch; null for text only.
+    vision: str | None = "microsoft/resnet-50"
     vision_config: dict[str, Any] = field(default_factory=dict)  # Changes to the backbone's config.
-    normalization: Literal["imagenet", "clip", "half"] | None = (
-        None  # Pixel mean and deviation. Null: the backbone's own.
-    )
+    # Pixel mean and deviation. Null: the backbone's own.
+    normalization: Literal["imagenet", "clip", "half"] | None = None
     cross_layers: Positive | None = None  # How many of the last layers read the picture. Null: all.
     compile: bool = field(default=False, metadata={"editable": True})  # `torch.compile` on the text layers.
-    activation_checkpointing: bool = field(
-        default=False, metadata={"editable": True}
-    )  # Recompute the transformer layers.
+    # Recompute the transformer layers.
+    activation_checkpointing: bool = field(default=False, metadata={"editable": True})
 
 
 @dataclass

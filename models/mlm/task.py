@@ -118,7 +118,7 @@ class MLMTask(Task):
                 .index_put((batch["targets"],), seen["predictions"])
                 .view_as(batch["labels"])
             )
-            record["cells"] = [self._cell(batch, filled, row) for row in range(min(MOST_SHOWN, len(filled)))]
+            record["pictures"] = [self._cell(batch, filled, row) for row in range(min(MOST_SHOWN, len(filled)))]
         return terms, record
 
     def _cell(self, batch: Batch, filled: torch.Tensor, row: int) -> tuple[Any, list[str]]:
@@ -145,7 +145,7 @@ class MLMTask(Task):
         return figures
 
     def draw(self, records: list[Record], path: Path) -> None:
-        draw_sheet(shown(records, "cells"), path)
+        draw_sheet(shown(records, "pictures"), path)
 
     def export(self, folder: Path) -> None:
         save_image_bert(self.model, self.tokenizer, folder)
@@ -168,7 +168,10 @@ class MLMTask(Task):
 
     def usage(self) -> str:
         if self.model.vision:
-            return "from triptych.models import load_mlm\n\nmodel, tokenizer = load_mlm(FOLDER)\nlogits = model(input_ids, attention_mask, images)"
+            return (
+                "from triptych.models import load_mlm\n\nmodel, tokenizer = load_mlm(FOLDER)\n"
+                "logits = model(input_ids, attention_mask, images)"
+            )
         return "from transformers import BertForMaskedLM\n\nmodel = BertForMaskedLM.from_pretrained(FOLDER)"
 
 
@@ -202,7 +205,7 @@ def _recall(pair: torch.Tensor, keys: list[str]) -> dict[str, float]:
     numbers = {key: row for row, key in enumerate(keys)}
     owner, once = torch.tensor([numbers[key] for key in keys]), torch.tensor(list(numbers.values()))
     pictures, texts = (pair[0, once], once), (pair[1], owner)
-    figures = {}
+    figures: dict[str, float] = {}
     for name, (queries, asked), (gallery, offered) in (
         ("image_to_text", pictures, texts),
         ("text_to_image", texts, pictures),

@@ -68,7 +68,10 @@ class VisionEncoder(nn.Module):
 
 
 def _positions(height: int, width: int, channels: int, device: torch.device) -> torch.Tensor:
-    """Sines and cosines of each cell's place as a share of the picture, so any size works. (height * width, channels)."""
+    """Sines and cosines of each cell's place as a share of the picture, so any size works.
+
+    (height * width, channels).
+    """
     rows, columns = torch.meshgrid(
         *((torch.arange(n, device=device) + 0.5) / n for n in (height, width)), indexing="ij"
     )

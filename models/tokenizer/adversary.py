@@ -42,10 +42,12 @@ class Adversary(nn.Module):
         fooling = functional_call(self.network, constants, (made,)).float().flatten(1)
         fooling = (-fooling if config.kind == "hinge" else F.softplus(-fooling)).mean(1)
         if config.adaptive and last_layer.requires_grad:
+            boost = made[0].numel() ** 0.5  # a mean over so many pixels has gradients that fp16 would round to zero
+            losses = (fidelity, fooling.sum())
             norms = [
-                torch.autograd.grad(loss, last_layer, retain_graph=True)[0].norm() for loss in (fidelity, fooling.sum())
+                torch.autograd.grad(loss * boost, last_layer, retain_graph=True)[0].norm() / boost for loss in losses
             ]
-            fooling = fooling * (norms[0] / (norms[1] + 1e-4)).clamp(0, 1e4)
+            fooling = fooling * (norms[0] / (norms[1] + 1e-4)).nan_to_num(0, 0).clamp(0, 1e4)
         ramp = min(1.0, (step - config.start_step) / max(1, config.ramp_steps))
 
         scores = self.network(torch.cat([real, made.detach().float()])).float().view(2, len(real), -1)

@@ -23,7 +23,7 @@ from .settings import TokenizerConfig
 FORMAT = 1
 log = logging.getLogger("triptych")
 _FIELDS = {item.name for item in dataclasses.fields(TokenizerConfig)}
-_ONLY_FOR_TRAINING = {"compile": False, "activation_checkpointing": False}
+_ONLY_FOR_TRAINING: dict[str, Any] = {"compile": False, "activation_checkpointing": False}
 
 
 def save_visual_tokenizer(model: VisualTokenizer, folder: Path) -> None:
@@ -45,16 +45,16 @@ def load_visual_tokenizer(
     weights = {re.sub(r"^(module\.|_orig_mod\.)+", "", name): tensor for name, tensor in weights.items()}
     weights.pop("quantize.codebook_used", None)
     settings = stored or (_settings(config) if config is not None else _settings_from_shapes(weights, path))
-    if not stored and "quantize.embedding.weight" in weights and "quantize.idle" not in weights:
-        # Only LlamaGen's files have codes with no idle counts, and shapes would not betray shortcuts.
-        if settings.setdefault("shortcuts", False):
-            raise ModelError(f"{path} has LlamaGen's design, which needs model.shortcuts=false")
+    # Only LlamaGen's files have codes with no idle counts, and shapes would not betray shortcuts.
+    from_llamagen = not stored and "quantize.embedding.weight" in weights and "quantize.idle" not in weights
+    if from_llamagen and settings.setdefault("shortcuts", False):
+        raise ModelError(f"{path} has LlamaGen's design, which needs model.shortcuts=false")
     with torch.random.fork_rng(devices=[]):
-        model = VisualTokenizer(TokenizerConfig(**settings | _ONLY_FOR_TRAINING))
+        model = VisualTokenizer(TokenizerConfig(**(settings | _ONLY_FOR_TRAINING)))
     if model.config.quantizer == "vq":  # codes trained elsewhere need no start from data
         weights.setdefault("quantize.idle", torch.zeros(model.codebook_size, dtype=torch.long))
     load_exactly(model, weights, path)
-    return model.to(device).eval()
+    return model.to(device, torch.float32).eval()
 
 
 def _read(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, Any] | None]:
@@ -131,7 +131,8 @@ def _settings_from_shapes(weights: dict[str, torch.Tensor], path: Path) -> dict[
     needed = ["encoder.conv_in.weight", "encoder.conv_out.weight", "quantize.embedding.weight"]
     if missing := [name for name in needed if name not in weights] + ["encoder.conv_blocks.*"] * (not blocks):
         raise ModelError(
-            f"{path} stores no config, and its shapes do not give one (missing keys: {', '.join(missing)}): pass `config`"
+            f"{path} stores no config, and its shapes do not give one (missing keys: {', '.join(missing)}): "
+            "pass `config`"
         )
     if "quantize.idle" in weights:
         raise ModelError(

@@ -46,7 +46,8 @@ class VisualTokenizer(nn.Module):
         factor = self.config.downsampling
         if images.ndim != 4 or not images.is_floating_point() or images.shape[2] % factor or images.shape[3] % factor:
             raise ValueError(
-                f"expected floats of shape (B, 3, H, W) with sides divisible by {factor}, not {images.dtype} {tuple(images.shape)}"
+                f"expected floats of shape (B, 3, H, W) with sides divisible by {factor}, "
+                f"not {images.dtype} {tuple(images.shape)}"
             )
         features = self.quant_conv(self.encoder(images))
         with torch.autocast(images.device.type, enabled=False):

@@ -119,7 +119,10 @@ class VectorQuantizer(Quantizer):
         return mask
 
     def _winners(self, pool: torch.Tensor) -> torch.Tensor:
-        return pool[pool[:, 0].topk(min(len(pool), self.size, _MOST_REVIVED)).indices]
+        """Always as many rows, so that ranks with batches of different sizes can gather them. Spare ones hold NaN."""
+        count = min(self.size, _MOST_REVIVED)
+        pool = F.pad(pool, (0, 0, 0, max(0, count - len(pool))), value=math.nan)
+        return pool[pool[:, 0].nan_to_num(-1).topk(count).indices]
 
     def _chunks(self, latents: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return latents.reshape(-1, self.dim).split(max(1, _CHUNK // self.size))

@@ -10,9 +10,8 @@ from ..task import Count, ModelError, Positive, Weight
 @dataclass
 class TokenizerConfig:
     width: Positive = 128  # Channels of the first level.
-    multipliers: list[Positive] = field(
-        default_factory=lambda: [1, 1, 2, 2, 4]
-    )  # Width of each level; each further level halves the resolution.
+    # Width of each level; each further level halves the resolution.
+    multipliers: list[Positive] = field(default_factory=lambda: [1, 1, 2, 2, 4])
     blocks: Positive = 2  # Residual blocks a level in the encoder; the decoder has one more.
     latent_channels: Positive = 256  # Channels between the networks and the quantizer's projections.
     patch_size: Positive = 1  # Fold this many pixels a side into channels first, which saves most of the compute.
@@ -21,14 +20,12 @@ class TokenizerConfig:
     quantizer: Literal["vq", "fsq", "lfq"] = "vq"  # Normalised VQ, finite scalar, or lookup-free.
     codebook_size: Annotated[int, (2, None)] = 16384  # VQ and LFQ: how many codes. LFQ needs a power of two.
     code_dim: Positive = 8  # VQ: the size of a code vector.
-    levels: list[Annotated[int, (2, None)]] = field(
-        default_factory=lambda: [8, 8, 8, 5, 5]
-    )  # FSQ: levels of each channel.
+    # FSQ: levels of each channel.
+    levels: list[Annotated[int, (2, None)]] = field(default_factory=lambda: [8, 8, 8, 5, 5])
     revive_after: Count = 100  # VQ: start codes from data, and restart those unused for this many steps; 0 is off.
     compile: bool = field(default=False, metadata={"editable": True})  # `torch.compile` on the residual blocks.
-    activation_checkpointing: bool = field(
-        default=False, metadata={"editable": True}
-    )  # Recompute blocks in the backward pass.
+    # Recompute blocks in the backward pass.
+    activation_checkpointing: bool = field(default=False, metadata={"editable": True})
 
     def __post_init__(self) -> None:
         if not self.multipliers or not self.levels:
@@ -60,9 +57,8 @@ class TokenizerLoss:
     codebook_weight: Weight = 1.0  # VQ: pulls codes to the latents.
     commitment_weight: Weight = 0.25  # VQ and LFQ: pulls latents to their codes.
     entropy_weight: Weight = 0.0  # VQ and LFQ: sure choices, spread evenly over a micro-batch.
-    perceptual: str | None = (
-        None  # `lpips_vgg`, `lpips_alex`, `lpips_squeeze`, or a Hub backbone whose features are compared.
-    )
+    # `lpips_vgg`, `lpips_alex`, `lpips_squeeze`, or a Hub backbone whose features are compared.
+    perceptual: str | None = None
     perceptual_weight: Weight = 1.0  # Its weight; 0 keeps it as a validation figure only.
     gan: GanLoss = field(default_factory=GanLoss)
 

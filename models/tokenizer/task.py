@@ -10,7 +10,7 @@ from torch import nn
 
 from ..files import load_exactly
 from ..pictures import MOST_SHOWN
-from ..task import Batch, ModelError, Record, Task, Term
+from ..task import Batch, ModelError, Record, Task, Term, shown
 from .adversary import Adversary
 from .autoencoder import Attention, Residual
 from .files import load_visual_tokenizer, save_visual_tokenizer
@@ -35,6 +35,7 @@ class TokenizerTask(Task):
             judge = Backbone(metrics.frechet_backbone, "metrics.frechet_backbone")
             self.frechet[f"frechet_{judge.name}"] = judge
         if config.compile:
+            torch._dynamo.config.recompile_limit = 64  # one graph for each width and resolution
             for block in self.blocks():
                 block.compile()
 
@@ -103,7 +104,7 @@ class TokenizerTask(Task):
             "codes": latents.codes.cpu(),
         }
         if generate:
-            record["pairs"] = ((torch.cat([real, made], dim=3)[:MOST_SHOWN] + 1) * 127.5).round().byte().cpu()
+            record["pictures"] = ((torch.cat([real, made], dim=3)[:MOST_SHOWN] + 1) * 127.5).round().byte().cpu()
         return terms, record
 
     def summarize(self, records: list[Record]) -> dict[str, float]:
@@ -123,7 +124,7 @@ class TokenizerTask(Task):
         from matplotlib.figure import Figure
         from torchvision.utils import make_grid
 
-        pairs = torch.cat([record["pairs"][: record["shown"]] for record in records if record["shown"]])[:MOST_SHOWN]
+        pairs = torch.stack(shown(records, "pictures")[:MOST_SHOWN])
         figure = Figure(figsize=(10, 7.5), layout="constrained")
         top, bottom = figure.subplots(2, 1, height_ratios=(3, 1))
         top.imshow(make_grid(pairs, nrow=4, padding=3, pad_value=255).permute(1, 2, 0).numpy())
@@ -153,7 +154,10 @@ class TokenizerTask(Task):
         load_exactly(self.tokenizer, loaded.state_dict(), path)
 
     def usage(self) -> str:
-        return "from triptych.models import load_visual_tokenizer\n\nmodel = load_visual_tokenizer(FOLDER)\nimages = model.decode(model.encode(images))"
+        return (
+            "from triptych.models import load_visual_tokenizer\n\nmodel = load_visual_tokenizer(FOLDER)\n"
+            "images = model.decode(model.encode(images))"
+        )
 
 
 def psnr(made: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
@@ -162,7 +166,9 @@ def psnr(made: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
 
 
 def ssim(made: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
-    """(B,), as scikit-image computes it by default: 7 x 7 windows that lie inside the picture, and sample covariances."""
+    """(B,), as scikit-image computes it by default: 7 x 7 windows that lie inside the picture, and sample
+    covariances.
+    """
     x, y, xx, yy, xy = (F.avg_pool2d(t, 7, stride=1) for t in (made, real, made * made, real * real, made * real))
     unbiased, c1, c2 = 49 / 48, (0.01 * 2) ** 2, (0.03 * 2) ** 2
     brightness = (2 * x * y + c1) / (x * x + y * y + c1)

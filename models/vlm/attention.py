@@ -59,7 +59,9 @@ def attend(
 
 
 def _has_varlen_kernel(query: torch.Tensor) -> bool:
-    """PyTorch's own FlashAttention needs an Ampere or later GPU, 16-bit inputs and a head size that it was built for."""
+    """PyTorch's own FlashAttention needs an Ampere or later GPU, 16-bit inputs and a head size that it was
+    built for.
+    """
     half, size = query.dtype in (torch.bfloat16, torch.float16), query.shape[-1]
     return (
         query.is_cuda

@@ -28,7 +28,8 @@ def load_processor(config: VLMConfig) -> Any:
         processor = from_pretrained(AutoProcessor, config.name, "model.name")
     if not hasattr(processor, "image_processor") or not getattr(processor, "image_token", None):
         raise ModelError(
-            f"model.name: {config.name} takes no images. To give a language model eyes, use model.vision_encoder and model.language_model"
+            f"model.name: {config.name} takes no images. To give a language model eyes, "
+            "use model.vision_encoder and model.language_model"
         )
     if config.template:
         processor.chat_template = plain_template(

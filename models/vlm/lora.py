@@ -50,16 +50,18 @@ def save_adapter(wrapper: Any, base: Any, base_name: str, folder: Path) -> None:
     now = {
         name.replace(".base_layer.", "."): value for name, value in model.state_dict().items() if ".lora_" not in name
     }
-    # A frozen weight may have been held in bf16.
+    # A frozen weight may have been held in 16 bits.
+    kinds = (torch.float32, torch.bfloat16, torch.float16)
     changed = [
         name
         for name, value in now.items()
-        if not any(torch.equal(value, before[name].to(kind).to(value.dtype)) for kind in (value.dtype, torch.bfloat16))
+        if not any(torch.equal(value, before[name].to(kind).to(value.dtype)) for kind in kinds)
     ]
     owners = sorted({name.rpartition(".")[0] for name in changed})
     if awkward := [owner for owner in owners if any(model.get_submodule(owner).children())]:
         raise ModelError(
-            f"an adapter cannot hold the trained weights of {', '.join(awkward[:3])}: export with model.lora.export=merged"
+            f"an adapter cannot hold the trained weights of {', '.join(awkward[:3])}: "
+            "export with model.lora.export=merged"
         )
     weights = get_peft_model_state_dict(wrapper, save_embedding_layers=False)
     weights |= {

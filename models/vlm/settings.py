@@ -13,13 +13,11 @@ class LoraSettings:
     rank: Positive = 16  # The adapters' rank.
     alpha: Weight = 32.0  # Their output is scaled by `alpha / rank`.
     dropout: Annotated[float, (0, 1)] = 0.0  # On their input.
-    parts: list[Literal["vision", "connector", "language"]] = field(
-        default_factory=lambda: ["language"]
-    )  # These get adapters and are frozen; the other parts train by their rates.
+    # These get adapters and are frozen; the other parts train by their rates.
+    parts: list[Literal["vision", "connector", "language"]] = field(default_factory=lambda: ["language"])
     modules: list[str] | None = None  # Ends of layer names, such as `q_proj`. Null: every linear layer but the head.
-    export: Literal["merged", "adapter"] = field(
-        default="merged", metadata=_EDITABLE
-    )  # A whole model, or a peft adapter with the fully trained parts.
+    # A whole model, or a peft adapter with the fully trained parts.
+    export: Literal["merged", "adapter"] = field(default="merged", metadata=_EDITABLE)
 
 
 @dataclass

@@ -126,10 +126,16 @@ class VLMTask(Task):
         ):
             inputs = padded_inputs(self.model, prompts, host, self._normalised(batch["media"]), self.pad_id, "left")
             output = self.model.generate(
-                **inputs, max_new_tokens=self.metrics.max_new_tokens, do_sample=False, num_beams=1, repetition_penalty=1.0,
-                eos_token_id=self.stop_id, pad_token_id=self.pad_id, use_cache=True,
+                **inputs,
+                max_new_tokens=self.metrics.max_new_tokens,
+                do_sample=False,
+                num_beams=1,
+                repetition_penalty=1.0,
+                eos_token_id=self.stop_id,
+                pad_token_id=self.pad_id,
+                use_cache=True,
                 synced_gpus=hasattr(self, "unshard"),  # under FSDP all ranks must take the same number of steps
-            )  # fmt: skip
+            )
         answers = output[:, inputs["input_ids"].shape[1] :] if "input_ids" in inputs else output
         ending = getattr(self.config.template, "turn_end", "").strip()
         return [
@@ -184,7 +190,7 @@ class VLMTask(Task):
                 dict(zip(("key", "source", "question", "prediction", "references"), row, strict=True))
                 for row in zip(*columns, strict=True)
             ]
-            record["thumbnails"] = host["thumbnails"]
+            record["pictures"] = host["thumbnails"]
         return terms, record
 
     def summarize(self, records: list[Record]) -> dict[str, float]:
@@ -196,7 +202,7 @@ class VLMTask(Task):
             [f"asked: {row['question']}", f"model: {row['prediction']}", f"truth: {row['references'][0]}"]
             for row in shown(records, "predictions")
         ]
-        draw_sheet(list(zip(shown(records, "thumbnails"), lines, strict=True)), path)
+        draw_sheet(list(zip(shown(records, "pictures"), lines, strict=False)), path)
 
     def export(self, folder: Path) -> None:
         generation = self.model.generation_config
@@ -220,13 +226,12 @@ class VLMTask(Task):
         weights = load_vlm(path)[0].state_dict()
         renamed = {name.replace(".base_layer.", "."): name for name in own}
         fresh = {name: tensor for name, tensor in own.items() if ".lora_" in name}
-        load_exactly(
-            self.model.float(), fresh | {renamed.get(name, name): tensor for name, tensor in weights.items()}, path
-        )
+        load_exactly(self.model, fresh | {renamed.get(name, name): tensor for name, tensor in weights.items()}, path)
 
     def usage(self) -> str:
         return (
             "from transformers import AutoModelForImageTextToText, AutoProcessor\n\n"
-            "model = AutoModelForImageTextToText.from_pretrained(FOLDER)\nprocessor = AutoProcessor.from_pretrained(FOLDER)\n"
+            "model = AutoModelForImageTextToText.from_pretrained(FOLDER)\n"
+            "processor = AutoProcessor.from_pretrained(FOLDER)\n"
             "# Give it the system message of `data.system` below, as training did."
         )

@@ -17,14 +17,18 @@ _CONTROLS = [
     "<|video_pad|>",
 ]
 _CHATML = (
-    "{%- for message in messages -%}{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}{%- endfor -%}"
+    "{%- for message in messages -%}{{ '<|im_start|>' + message.role + '\\n"
+    "' + message.content + '<|im_end|>\\n' }}{%- endfor -%}"
     "{%- if add_generation_prompt -%}{{ '<|im_start|>assistant\\n' }}{%- endif -%}"
 )
 # These become whole tokens. Any other text is spelled in pieces or bytes.
 _WORDS = (
-    "system user assistant You are a helpful Describe this in one sentence Write short caption for What does show Keep it "
-    "brief Give line description of what you see Sum up the scene few words Caption briefly In is shown here Say can be "
-    "seen that could stand under Tell me going on Put main content into How would describe Which way shape move seconds "
+    "system user assistant You are a helpful Describe this in one sentence Write short caption for What does "
+    "show Keep it "
+    "brief Give line description of what you see Sum up the scene few words Caption briefly In is shown here "
+    "Say can be "
+    "seen that could stand under Tell me going on Put main content into How would describe Which way shape "
+    "move seconds "
     "red green blue yellow purple white circle square triangle at top bottom left right down with and A man woman"
 )
 _TEXT = {
@@ -52,9 +56,12 @@ def tiny_processor(family: str, patch_size: int = _VISION["patch_size"], corpus:
     learned = json.loads(learner.to_str())["model"]
     vocabulary = sorted(set(learned["vocab"]) - set(_CONTROLS), key=learned["vocab"].get)
     tokenizer = hf.Qwen2Tokenizer(
-        vocab={token: index for index, token in enumerate(vocabulary + _CONTROLS)}, merges=[tuple(pair) for pair in learned["merges"]],
-        eos_token="<|im_end|>", pad_token="<|endoftext|>", extra_special_tokens=_CONTROLS,
-    )  # fmt: skip
+        vocab={token: index for index, token in enumerate(vocabulary + _CONTROLS)},
+        merges=[tuple(pair) for pair in learned["merges"]],
+        eos_token="<|im_end|>",
+        pad_token="<|endoftext|>",
+        extra_special_tokens=_CONTROLS,
+    )
     cell, early = (2 * patch_size) ** 2, family.startswith("qwen2")
     pixels = {"patch_size": patch_size, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     video = hf.Qwen2VLVideoProcessor if early else hf.Qwen3VLVideoProcessor

@@ -22,7 +22,8 @@ REAL_TEMPLATES = {
 SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 _SPEAKERS = (
     "{% for m in messages %}{{ m.role | capitalize }}:{{ '' if m.content[0].type == 'image' else ' ' }}"
-    "{% for p in m.content %}{{ p.text if p.type == 'text' else '<image>' }}{% endfor %}<end_of_utterance>\n{% endfor %}"
+    "{% for p in m.content %}{{ p.text if p.type == 'text' else '<image>' }}{% endfor %}<end_of_utterance>\n"
+    "{% endfor %}"
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
 

@@ -56,7 +56,8 @@ def _read(path: Path, options: Options) -> Iterator[Item]:
             yield bad_item(f"{path} line {line}", f"{cells[media]!r:.60} is not the name of an image or video")
         elif len(cells) > width:
             raise DataError(
-                f"{path} line {line} has {len(cells)} cells where others have {width}: put quotes around a caption that holds {delimiter!r}"
+                f"{path} line {line} has {len(cells)} cells where others have {width}: "
+                f"put quotes around a caption that holds {delimiter!r}"
             )
         elif any(
             _names_media(later.partition(delimiter)[0]) for column in texts for later in cells[column].splitlines()[1:]
@@ -113,7 +114,10 @@ def _names_media(cell: str) -> bool:
 
 
 def _fit(path: Path, delimiter: str, options: Options) -> float:
-    """How many of the first rows split into a file name and something else. A name that holds a delimiter counts less."""
+    """How many of the first rows split into a file name and something else.
+
+    A name that holds a delimiter counts less.
+    """
     rows = itertools.islice(_rows(path, delimiter, options, strict=False), _LOOKED_AT)
     names = (next(filter(_names_media, cells), None) for _, cells in rows if len(cells) > 1)
     return sum(0.5 if set(name) & set(_DELIMITERS) else 1 for name in names if name)
@@ -154,6 +158,7 @@ def _columns(
         ]
         if len(texts) > 1 or not (texts or label is not None):
             raise DataError(
-                f"{path}: cannot tell which column holds the captions; its columns are {listed}. Name one with --text-column"
+                f"{path}: cannot tell which column holds the captions; its columns are {listed}. "
+                "Name one with --text-column"
             )
     return media, texts, label
