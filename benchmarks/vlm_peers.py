@@ -82,7 +82,7 @@ def trl_trainer(name: str, rows: list[Row], precision: str, folder: str, step_do
         adam_beta2=0.95,
         bf16=precision == "bf16",
         use_cpu=DEVICE.type == "cpu",
-        gradient_checkpointing=False,
+        activation_checkpointing=False,
         max_length=None,
         train_sampling_strategy="sequential",
         logging_steps=1,

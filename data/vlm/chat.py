@@ -18,6 +18,8 @@ from .dialects import Turn
 # Unicode reserves these for a program's internal use.
 _OPEN, _CLOSE, _DISGUISE = "\ufdd0", "\ufdd1", "\ufdd2"
 _RESERVED = re.compile("[\ufdd0-\ufdd2]")
+_STAND_IN = 'An "é" &\n\\ z'  # a template that rewrites answers will not leave this whole
+_MOST_FRAMES = 1024
 _MARKS = re.compile("([\ufdd0\ufdd1])")
 
 
@@ -50,6 +52,7 @@ class Chat:
         added = self.encoder.get_added_tokens_decoder().values()
         controls = {token.content for token in added if token.special or token.content in placeholders}
         self.controls = re.compile("|".join(map(re.escape, sorted(controls, key=len, reverse=True))))
+        self._frames: dict[object, list[str]] = {}
         self.plain = copy.deepcopy(self.encoder)
         self.plain.add_special_tokens(sorted(controls))
         self.plain.encode_special_tokens = True
@@ -73,7 +76,7 @@ class Chat:
 
     def encode(self, system: str | None, turns: list[Turn], expansions: list[tuple[str, str]]) -> Tokens:
         """`expansions` gives each medium's kind, and the text that takes the place of its placeholder."""
-        text = self._expand(self.bos + self._render(system, turns), expansions)
+        text = self._expand(self.bos + (self._from_frame(system, turns) or self._render(system, turns)), expansions)
         text, spans = self._answers(text)
         if len(spans) != sum(turn.role == "assistant" for turn in turns):
             raise BadSample("bad_conversation", "the chat template leaves out an assistant turn")
@@ -81,6 +84,19 @@ class Chat:
         return Tokens(
             ids, [(bisect.bisect_right(ends, start), bisect.bisect_left(ends, end) + 1) for start, end in spans]
         )
+
+    def _from_frame(self, system: str | None, turns: list[Turn]) -> str | None:
+        """A prompt that comes again and again is rendered once, and a plain answer is set into it."""
+        answer = turns[-1].text
+        if len(turns) != 2 or "<" in answer or answer != answer.strip():  # templates trim, and look for tags
+            return None
+        key = system, tuple(part if isinstance(part, str) else (part.kind,) for part in turns[0].parts)
+        if key not in self._frames:
+            if len(self._frames) > _MOST_FRAMES:
+                self._frames.clear()
+            self._frames[key] = self._render(system, [turns[0], Turn("assistant", [_STAND_IN])]).split(_mark(_STAND_IN))
+        frame = self._frames[key]
+        return _mark(self._disguise(answer)).join(frame) if len(frame) == 2 else None
 
     def _render(self, system: str | None, turns: list[Turn]) -> str:
         messages = []

@@ -23,9 +23,14 @@ def rotate(pixels: torch.Tensor, degrees: torch.Tensor) -> torch.Tensor:
 
 
 def normalise(images: torch.Tensor, angles: torch.Tensor | None, mean: torch.Tensor, std: torch.Tensor) -> torch.Tensor:
-    with torch.autocast(images.device.type, enabled=False):
-        pixels = images.float() if angles is None else rotate(images.float(), angles)
-    return pixels.sub_(mean).div_(std)
+    if angles is None:
+        return images.float().sub_(mean).div_(std)
+    pixels = images.new_empty(images.shape, dtype=torch.float32)
+    size = 1 if images.is_cpu else len(images)  # one picture and its sampling grid fit in a CPU's cache
+    for some, turns, out in zip(images.split(size), angles.split(size), pixels.split(size), strict=True):
+        turned = rotate(some.to(torch.float32, memory_format=torch.contiguous_format), turns)
+        torch.addcmul(-mean / std, turned, 1 / std, out=out)
+    return pixels
 
 
 class VisionEncoder(nn.Module):

@@ -85,8 +85,11 @@ def padded_inputs(
 
 def normalised(pixels: torch.Tensor, statistics: torch.Tensor, depth: int | None) -> torch.Tensor:
     """uint8 with colours third from last, to floats. With Qwen-VL's temporal `depth`, to its flat patches."""
-    pixels = pixels.to(torch.float32, memory_format=torch.contiguous_format).sub_(statistics[0]).div_(statistics[1])
-    return pixels.expand(-1, -1, depth, -1).flatten(1) if depth else pixels  # an image fills the depth by repeating
+    if depth:  # an image fills the depth by repeating
+        pixels = pixels.contiguous().expand(-1, -1, depth, -1)
+    floats = pixels.to(torch.float32, memory_format=torch.contiguous_format)
+    torch.addcmul(-statistics[0] / statistics[1], floats, 1 / statistics[1], out=floats)
+    return floats.flatten(1) if depth else floats
 
 
 def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
