@@ -149,6 +149,7 @@ def test_a_long_row_is_cut_at_a_turn_or_in_text_and_never_in_media(parts, recipe
         ({"messages": [{"role": "user", "content": "x"}]}, "no_answer"),
         ({"messages": [{"role": "user", "content": "x"}, {"role": "assistant", "content": None}]}, "no_answer"),
         ({"messages": [{"role": "robot", "content": "x"}]}, "role 'robot'"),
+        ({"messages": [{"role": "user", "content": None}]}, "a user turn has no content"),
         ({"messages": [3]}, "bad_conversation"),
         ({"image": 3, "caption": "red blue"}, "bad_media"),
         ({"image": "picture.jpg", "caption": "red \ud800"}, "bad_text"),

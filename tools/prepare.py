@@ -77,7 +77,12 @@ class Catalogue:
         for _, same in itertools.groupby(rows, lambda row: row[0]):
             group = list(same)
             name, path, _, label, validates, key, clashes, place = group[0]
-            captions = [text for row in group for caption in json.loads(row[2]) if (text := " ".join(caption.split()))]
+            captions = [
+                text
+                for row in group
+                for caption in json.loads(row[2])
+                if (text := " ".join(caption.replace("\0", "").split()))
+            ]
             yield (
                 "val" if validates else "train",
                 f"{key}_{place:x}" if clashes else key,

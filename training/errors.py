@@ -1,5 +1,6 @@
 """Errors that a user can mend are printed as one message; all others keep their traceback."""
 
+import io
 import logging
 import os
 import sys
@@ -25,6 +26,8 @@ def command(main: Callable[[], None]) -> None:
     tqdm.set_lock(threading.RLock())  # its default lock is shared with forked workers, which may be killed
     if not sys.stderr.isatty():  # the libraries' loading bars would litter a log file
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a caption may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         main()
     except Exception as error:

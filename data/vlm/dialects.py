@@ -116,7 +116,9 @@ def _read_turns(entry: dict[str, Any], first: bool, has_media: bool) -> list[Tur
             "bad_conversation",
             f"a turn has the role {named!r} and the fields {', '.join(entry)}; known roles are {', '.join(_ROLES)}",
         )
-    content = entry.get("content", entry.get("value", ""))
+    content = entry.get("content", entry.get("value", "" if role != "user" else None))
+    if content is None:
+        raise BadSample("bad_conversation", f"a user turn has no content or value; its fields are {', '.join(entry)}")
     if not isinstance(content, list):
         return [Turn(role, _split(as_text(content)))]
     return [Turn(role, [piece for part in content for piece in _read_part(part, has_media)])]
