@@ -146,7 +146,7 @@ class Stream:
         ]
 
     def describe(self, samples: int) -> str:
-        lines = [f"data: {self.lanes} lanes, {self.workers} workers a process"]
+        lines = [f"data: {self.lanes} lanes, {counted(self.workers, 'worker')} a process"]
         for source, passes in zip(self.train, self.passes(samples), strict=True):
             line = f"  train {_summary(source)}" + ("" if passes is None else f", {passes:.2f} passes")
             if not source.seekable or self.config.group_by_length:
@@ -238,10 +238,14 @@ def _training_size(source: Source) -> float:
     return (source.size or 0) * (1 - source.config.holdout)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def _summary(source: Source) -> str:
     size = "an unknown number of" if source.size is None else f"{source.size:,}"
     revision = f" at revision {source.revision[:10]}" if source.revision else ""
-    return f"{source.name}: {size} samples in {len(source.shards)} files{revision}"
+    return f"{source.name}: {size} samples in {counted(len(source.shards), 'file')}{revision}"
 
 
 def _leaves(value: Any) -> Iterator[Any]:

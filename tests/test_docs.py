@@ -55,7 +55,7 @@ def test_the_readme_s_jobs_run(parts, tmp_path, monkeypatch, capsys):
     assert len(lines) == 10
     for _, name, *words in (shlex.split(line.replace("--val-last 200", "--val-last 5")) for line in lines):
         jobs.run(name if name.startswith("train_") else f"tools.{name}", *words, *smaller.get(name, []))
-    assert "25 samples in 1 shards" in capsys.readouterr().out and (tmp_path / "evaluation/predictions.jsonl").exists()
+    assert "25 samples in 1 shard " in capsys.readouterr().out and (tmp_path / "evaluation/predictions.jsonl").exists()
 
 
 def test_the_example_that_adds_a_loss_trains_its_layer_also_under_fsdp(corpus, tmp_path):

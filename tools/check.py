@@ -19,6 +19,7 @@ from data.lane import too_many_skips
 from data.recipe import Batch, Example, Recipe, Skip
 from data.sample import Sample
 from data.sources.base import Source
+from data.stream import counted
 from training import command
 
 from .jobs import open_config, parser_for
@@ -193,7 +194,7 @@ def main() -> None:
         if train:
             lines.append(
                 f"loader: {loader_speed(stream, min(len(samples), _TIMED_SAMPLES)):.0f} samples/s with "
-                f"{stream.workers} workers"
+                f"{counted(stream.workers, 'worker')}"
             )
             print(lines[-1])
     page = arguments.html or Path(config.output_dir) / "check.html"

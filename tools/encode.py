@@ -12,6 +12,7 @@ from tqdm import tqdm
 from data import Stream, TokenizerRecipe
 from data.recipe import Batch, Example
 from data.sample import Sample
+from data.stream import counted
 from data.writers import ShardWriter, shard_key
 from training import RunError, command
 
@@ -64,7 +65,7 @@ def main() -> None:
                 members |= {"txt": about["captions"][0].encode()} if about["captions"] else {}
                 members |= {} if about["label"] is None else {"cls": str(about["label"]).encode()}
                 shards.write(shard_key(about["key"]), members)
-    print(f"{shards.count} samples in {len(shards.counts)} shards in {arguments.output}; {skipped} skipped")
+    print(f"{shards.count} samples in {counted(len(shards.counts), 'shard')} in {arguments.output}; {skipped} skipped")
 
 
 if __name__ == "__main__":

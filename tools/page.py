@@ -69,5 +69,7 @@ def _medium(item: dict[str, Any]) -> str:
         f'<figure><img alt="" src="data:image/jpeg;base64,{base64.b64encode(frame).decode()}">{label}</figure>'
         for frame, label in zip(item["frames"], labels, strict=False)
     )
-    sizes = f"{item['width']} x {item['height']}, given as {item['seen_as'][0]} x {item['seen_as'][1]}"
+    sizes = f"{item['width']} x {item['height']}"
+    if tuple(item["seen_as"]) != (item["width"], item["height"]):
+        sizes += f", resized to {item['seen_as'][0]} x {item['seen_as'][1]}"
     return f'<figure class="{item["kind"]}"><div class="frames">{frames}</div><figcaption>{sizes}</figcaption></figure>'

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any
 
 import torch
+from tqdm import tqdm
 
 from .errors import RunError
 from .parallel import Parallel
@@ -25,7 +26,8 @@ def validate(
     samples = skipped = 0
     model.eval()
     parallel.share_buffers()
-    with closing(batches), torch.no_grad(), parallel.autocast(), _uncompiled(config):
+    bar = tqdm(desc="validating", unit=" samples", leave=False, disable=None if ranks.is_main else True)
+    with bar, closing(batches), torch.no_grad(), parallel.autocast(), _uncompiled(config):
         while True:
             batch = next(batches, None)
             status = None if batch is None else (len(batch["keys"]), batch["skipped"])
@@ -46,6 +48,7 @@ def validate(
             if batch is None or not batch["keys"]:
                 continue
             terms, record = model.evaluate(to_device(batch, ranks.device), generate)
+            bar.update(sum(sizes))
             if counts:
                 tally.add(terms, batch)
                 record["shown"] = max(0, min(len(batch["keys"]), config.eval.generate_samples - first))
