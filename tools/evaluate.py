@@ -41,7 +41,7 @@ def main() -> None:
         stream = Stream(config.data, recipe, seed=config.seed, batch_size=1, rank=ranks.rank, world_size=ranks.size)
     if not stream.validates:
         raise RunError("name a source to evaluate on: this model's run had no validation data")
-    precision = launcher_precision() or (config.train.precision if ranks.device.type == "cuda" else None) or "fp32"
+    precision = launcher_precision() or config.train.precision or "fp32"
     figures, records = validate(
         Parallel(model.requires_grad_(False), Layout(precision=precision), ranks), stream, config
     )
