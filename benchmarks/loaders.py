@@ -41,7 +41,7 @@ def photographs(inputs: Inputs) -> None:
 
 
 def collation(inputs: Inputs) -> None:
-    """JPEG bytes and text to Qwen-VL's float inputs, the device's share included"""
+    """JPEG bytes and text to Qwen-VL's inputs"""
     stream = _caption_stream(inputs, "collation", inputs.captioned, 256)
     collate, count = Collator(AutoProcessor.from_pretrained(inputs.qwen)), len(inputs.captioned)
 
@@ -54,16 +54,23 @@ def collation(inputs: Inputs) -> None:
                 ]
             )
 
-    def ours() -> Iterator[tuple[dict[str, Any], torch.Tensor]]:
-        return (
-            (batch, normalised(batch["media"][0]["pixel_values"], _HALF, 2))
-            for batch in stream.one_pass(stream.train, _BATCH)
-        )
-
-    for theirs, (batch, pixels) in zip(stock(), ours(), strict=True):
+    for theirs, batch in zip(stock(), stream.one_pass(stream.train, _BATCH), strict=True):
+        pixels = normalised(batch["media"][0]["pixel_values"], _HALF, 2)
         require(torch.equal(theirs["labels"][theirs["attention_mask"].bool()], batch["host"]["labels"]), "labels")
         require(torch.allclose(theirs["pixel_values"], pixels, atol=1e-6), "pixels")
-    _time({"stock processor": stock, "ours": ours}, count, inputs.rounds)
+    batches = stream.batches()
+
+    def in_worker() -> Iterator[torch.Tensor]:
+        return (batch["media"][0]["pixel_values"] for batch in itertools.islice(batches, count // _BATCH))
+
+    sides = {
+        "stock processor": stock,
+        "ours, in the worker": in_worker,
+        "ours, with the device's share": lambda: (
+            normalised(pixels.to(DEVICE), _HALF.to(DEVICE), 2) for pixels in in_worker()
+        ),
+    }
+    _time(sides, count, inputs.rounds)
 
 
 def mlm(inputs: Inputs) -> None:

@@ -32,7 +32,7 @@ def report(seconds: dict[str, float], items: int | None = None, unit: str = "sam
     best = min(value for name, value in seconds.items() if not name.startswith("ours"))
     for name, value in seconds.items():
         figure = f"{value:9.3f} s" if items is None else f"{items / value:9.1f} {unit}/s"
-        print(f"  {name:<28}{figure}" + (f"   {best / value:.2f}x" if name.startswith("ours") else ""), flush=True)
+        print(f"  {name:<31}{figure}" + (f"   {best / value:.2f}x" if name.startswith("ours") else ""), flush=True)
 
 
 def require(agrees: object, what: str) -> None:

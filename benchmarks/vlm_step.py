@@ -132,7 +132,7 @@ def _compare(inputs: Inputs, name: str, long_share: float) -> None:
     for side in sides:
         total, memory = sum(turn[side][0] for turn in turns[warm_up:]), turns[-1][side][2]
         print(
-            f"  {side:<28}{tokens / total:9.0f} tokens/s, peak memory {memory / 1e9:.2f} GB, "
+            f"  {side:<31}{tokens / total:9.0f} tokens/s, peak memory {memory / 1e9:.2f} GB, "
             f"MFU {work / total / peak:.0%} of {peak / 1e9:.0f} GFLOP/s"
         )
 

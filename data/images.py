@@ -1,5 +1,6 @@
 """Bytes to the upright RGB picture that a viewer shows, and resizing in uint8."""
 
+import contextlib
 import io
 import struct
 import threading
@@ -7,6 +8,7 @@ import warnings
 from typing import Any
 
 import numpy as np
+import simplejpeg
 import torch
 import torch.nn.functional as F
 from PIL import Image, ImageCms
@@ -28,6 +30,8 @@ _DAMAGE = (
     ImageCms.PyCMSError,
     Image.DecompressionBombError,
 )
+_SIGNATURES = (b"\xff\xd8", b"\x89PNG", b"BM", b"II*\0", b"MM\0*", b"P5", b"P6")
+_MAY_BE_TURNED = (b"Exif\0\0", b"tiff:Orientation")
 _OPENING = threading.Lock()
 _TURNS = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}  # EXIF orientation to Image.Transpose
 
@@ -37,14 +41,15 @@ def decode_image(place: bytes | str, limits: Limits, shortest: int | None = None
 
     `info["size"]` is the upright size before any of that.
     """
-    data = read_media(place, limits)
+    return _decode(read_media(place, limits), name_of(place), limits, shortest)
+
+
+def _decode(data: bytes, name: str, limits: Limits, shortest: int | None) -> Image.Image:
     try:
         image = _open(data)
         size = image.size
         if size[0] * size[1] > limits.image_megapixels * 1e6:
-            raise BadSample(
-                "too_large", f"{name_of(place)} is {size[0]} x {size[1]}, over data.limits.image_megapixels"
-            )
+            raise BadSample("too_large", f"{name} is {size[0]} x {size[1]}, over data.limits.image_megapixels")
         if shortest:
             image.draft(None, (2 * shortest, 2 * shortest))
         image.load()
@@ -52,27 +57,39 @@ def decode_image(place: bytes | str, limits: Limits, shortest: int | None = None
         image = _to_rgb(image)
     except _DAMAGE as error:
         cause = "not a known image format" if isinstance(error, Image.UnidentifiedImageError) else error
-        raise BadSample("bad_image", f"cannot decode {name_of(place)} ({cause})") from None
+        raise BadSample("bad_image", f"cannot decode {name} ({cause})") from None
     if turn is not None:
         image = image.transpose(Image.Transpose(turn))
     image.info = {"size": size[::-1] if turn in (2, 4, 5, 6) else size}
     return image
 
 
+def decode_pixels(
+    place: bytes | str, limits: Limits, shortest: int | None = None
+) -> tuple[torch.Tensor, tuple[int, int]]:
+    """What `decode_image` gives, as (3, H, W) uint8 with its upright size. A plain JPEG skips Pillow's copies."""
+    data = read_media(place, limits)
+    if data.startswith(b"\xff\xd8") and not any(mark in data for mark in _MAY_BE_TURNED):
+        with contextlib.suppress(ValueError, KeyError):  # Pillow then decides, and words the error
+            height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
+            in_full = height * width <= limits.image_megapixels * 1e6 and min(height, width) < 4 * (shortest or height)
+            if in_full and colours in ("YCbCr", "Gray"):
+                return torch.from_numpy(simplejpeg.decode_jpeg(data)).permute(2, 0, 1), (width, height)
+    image = _decode(data, name_of(place), limits, shortest)
+    return to_tensor(image), image.info["size"]
+
+
 def looks_like_picture(start: bytes) -> bool:
     """By a file's first 16 bytes. A GIF does not count, since it may move."""
-    return start.startswith((b"\xff\xd8", b"\x89PNG", b"BM", b"II*\0", b"MM\0*", b"P5", b"P6")) or start[8:12] in (
-        b"WEBP",
-        b"avif",
-    )
+    return start.startswith(_SIGNATURES) or start[8:12] in (b"WEBP", b"avif")
 
 
-def sample_image(sample: Sample, limits: Limits, shortest: int | None = None) -> Image.Image:
-    """A sample's picture; the first, if it has several."""
+def image_of(sample: Sample) -> bytes | str:
+    """Where a sample's picture is; the first, if it has several."""
     value = sample.find("image")
     if value is None:
         raise sample.lacks("image", "no_media")
-    return decode_image(locate(value[0] if isinstance(value, list) else value, sample), limits, shortest)
+    return locate(value[0] if isinstance(value, list) else value, sample)
 
 
 def to_tensor(image: Image.Image) -> torch.Tensor:

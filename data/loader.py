@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from PIL import Image
 
-from .images import sample_image, to_tensor
+from .images import decode_image, image_of, to_tensor
 from .recipe import Batch, Example, Recipe
 from .sample import Sample
 from .settings import DataConfig, Limits, SourceConfig
@@ -56,7 +56,7 @@ class _Plain(Recipe):
             ).frames
             images = [self.transform(Image.fromarray(frame)) for frame in frames]
             return [example | {"image": _stacked(images)}]
-        return [example | {"image": self.transform(sample_image(sample, self.limits))}]
+        return [example | {"image": self.transform(decode_image(image_of(sample), self.limits))}]
 
     def collate(self, examples: list[Example]) -> Batch:
         images, captions, labels = ([example[name] for example in examples] for name in ("image", "caption", "label"))

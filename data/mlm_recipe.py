@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import torch
 
 from .errors import BadSample, DataError
-from .images import resize, sample_image, stack, to_tensor
+from .images import decode_pixels, image_of, resize, stack
 from .masking import IGNORED, mask_tokens
 from .recipe import Batch, Example, Recipe
 from .sample import Sample
@@ -71,8 +71,8 @@ class MLMRecipe(Recipe):
 
     def picture(self, sample: Sample) -> Example:
         side = self.config.image_size
-        image = sample_image(sample, self.config.limits, side)
-        return {"image": resize(to_tensor(image), side, side, "bilinear"), "size": image.info["size"]}
+        pixels, size = decode_pixels(image_of(sample), self.config.limits, side)
+        return {"image": resize(pixels, side, side, "bilinear"), "size": size}
 
     def collate(self, examples: list[Example]) -> Batch:
         longest, pad = max(len(example["labels"]) for example in examples), self.tokenizer.pad_token_id

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .errors import BadSample
-from .images import resize, sample_image, stack, to_tensor
+from .images import decode_pixels, image_of, resize, stack
 from .recipe import Batch, Example, Recipe
 from .sample import Sample
 from .settings import DataConfig, Fraction, Positive, SourceConfig
@@ -36,15 +36,15 @@ class TokenizerRecipe(Recipe):
     def examples(self, sample: Sample, rng: random.Random, train: bool) -> list[Example]:
         config, side = self.config.for_source(sample.config), self.config.image_size
         short = round(side / max(0.05, rng.uniform(config.min_crop, 1))) if train else side
-        image = sample_image(sample, config.limits, short)
-        if max(image.size) > 100 * min(image.size):
-            raise BadSample("bad_aspect_ratio", f"the picture is {image.width} x {image.height}")
-        height, width = (round(length * short / min(image.size)) for length in (image.height, image.width))
+        pixels, size = decode_pixels(image_of(sample), config.limits, short)
+        if max(size) > 100 * min(size):
+            raise BadSample("bad_aspect_ratio", f"the picture is {size[0]} x {size[1]}")
+        width, height = (round(length * short / min(size)) for length in size)
         top, left = (rng.randint(0, spare) if train else spare // 2 for spare in (height - side, width - side))
-        pixels = resize(to_tensor(image), height, width)[:, top : top + side, left : left + side]
+        pixels = resize(pixels, height, width)[:, top : top + side, left : left + side]
         if train and config.flip and rng.random() < 0.5:
             pixels = pixels.flip(2)
-        return [{"image": pixels, "size": image.info["size"], "counts": {"tokens": self.tokens}}]
+        return [{"image": pixels, "size": size, "counts": {"tokens": self.tokens}}]
 
     def collate(self, examples: list[Example]) -> Batch:
         return {"images": stack([example["image"] for example in examples])}

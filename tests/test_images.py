@@ -5,7 +5,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from data import BadSample
-from data.images import decode_image, resize, to_tensor
+from data.images import decode_image, decode_pixels, resize, to_tensor
 from data.settings import Limits
 from tests.support import files
 
@@ -16,7 +16,9 @@ def saved(image, kind="PNG", **options):
 
 
 def pixels(data):
-    return np.asarray(decode_image(data, Limits())).astype(int)
+    found = np.asarray(decode_image(data, Limits())).astype(int)
+    assert np.array_equal(decode_pixels(data, Limits())[0].permute(1, 2, 0), found)
+    return found
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -63,3 +65,14 @@ def test_real_files_look_as_in_a_viewer(real_data):
         rgba = np.asarray(Image.open(folder / name).convert("RGBA")).astype(float)
         alpha = rgba[..., 3:] / 255
         assert np.abs(got[name] - (rgba[..., :3] * alpha + 255 * (1 - alpha))).max() <= 1, name
+
+
+@pytest.mark.parametrize(
+    ("mode", "options"), [("RGB", {}), ("RGB", {"progressive": True, "subsampling": 0}), ("L", {}), ("CMYK", {})]
+)
+def test_the_fast_jpeg_path_gives_pillow_s_pixels(mode, options):
+    data = saved(Image.open(io.BytesIO(files.jpeg(0, (51, 37)))).convert(mode), "JPEG", **options)
+    found, size = decode_pixels(data, Limits())
+    assert size == (51, 37) and np.array_equal(found.permute(1, 2, 0), pixels(data))
+    with pytest.raises(BadSample, match="bad_image"):
+        decode_pixels(data[:-60], Limits())

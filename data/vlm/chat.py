@@ -19,7 +19,7 @@ from .dialects import Turn
 _OPEN, _CLOSE, _DISGUISE = "\ufdd0", "\ufdd1", "\ufdd2"
 _RESERVED = re.compile("[\ufdd0-\ufdd2]")
 _STAND_IN = 'An "é" &\n\\ z'  # a template that rewrites answers will not leave this whole
-_MOST_FRAMES = 1024
+_MOST_REMEMBERED, _LONGEST_PROMPT = 1024, 8192
 _MARKS = re.compile("([\ufdd0\ufdd1])")
 
 
@@ -53,6 +53,8 @@ class Chat:
         controls = {token.content for token in added if token.special or token.content in placeholders}
         self.controls = re.compile("|".join(map(re.escape, sorted(controls, key=len, reverse=True))))
         self._frames: dict[object, list[str]] = {}
+        self._prompts: dict[str, tuple[list[int], list[int]]] = {}
+        self._splits_cleanly = not any(token.lstrip for token in added)
         self.plain = copy.deepcopy(self.encoder)
         self.plain.add_special_tokens(sorted(controls))
         self.plain.encode_special_tokens = True
@@ -80,7 +82,15 @@ class Chat:
         text, spans = self._answers(text)
         if len(spans) != sum(turn.role == "assistant" for turn in turns):
             raise BadSample("bad_conversation", "the chat template leaves out an assistant turn")
-        ids, ends = self._tokenize(text)
+        # Tokenizers split at control tokens, so the text before the answer's header is the same for every answer.
+        cut = max(
+            (match.start() for match in self.controls.finditer(text, max(0, spans[0][0] - 64), spans[0][0])), default=0
+        )
+        cut = cut if self._splits_cleanly and cut < _LONGEST_PROMPT else 0
+        if (head := text[:cut]) not in self._prompts:
+            _make_room(self._prompts)[head] = self._tokenize(head)
+        (ids, ends), (more_ids, more_ends) = self._prompts[head], self._tokenize(text[cut:])
+        ids, ends = ids + more_ids, ends + [cut + end for end in more_ends]
         return Tokens(
             ids, [(bisect.bisect_right(ends, start), bisect.bisect_left(ends, end) + 1) for start, end in spans]
         )
@@ -92,9 +102,9 @@ class Chat:
             return None
         key = system, tuple(part if isinstance(part, str) else (part.kind,) for part in turns[0].parts)
         if key not in self._frames:
-            if len(self._frames) > _MOST_FRAMES:
-                self._frames.clear()
-            self._frames[key] = self._render(system, [turns[0], Turn("assistant", [_STAND_IN])]).split(_mark(_STAND_IN))
+            _make_room(self._frames)[key] = self._render(system, [turns[0], Turn("assistant", [_STAND_IN])]).split(
+                _mark(_STAND_IN)
+            )
         frame = self._frames[key]
         return _mark(self._disguise(answer)).join(frame) if len(frame) == 2 else None
 
@@ -162,6 +172,12 @@ class Chat:
             ends += [places[max(0, end - 1)] + 1 for _, end in encoding.offsets] + ([match.end()] if match else [])
             at = match.end() if match else stop
         return ids, ends
+
+
+def _make_room(cache: dict[Any, Any]) -> dict[Any, Any]:
+    if len(cache) >= _MOST_REMEMBERED:
+        cache.clear()
+    return cache
 
 
 def _joined(turn: Turn) -> list[Any]:

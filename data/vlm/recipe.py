@@ -5,10 +5,11 @@ import itertools
 import random
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..errors import BadSample
-from ..images import decode_image, resize, to_tensor
+from ..images import decode_pixels, resize
 from ..masking import IGNORED
 from ..media import locate
 from ..recipe import Batch, Example, Recipe
@@ -54,7 +55,7 @@ class VLMRecipe(Recipe):
             self._pass_media_on(examples)
         media, host = self.pixels.collate([inputs for example in examples for inputs in example["inputs"]])
         flat = {
-            name: torch.tensor([token for example in examples for token in example[name]])
+            name: torch.from_numpy(np.concatenate([example[name] for example in examples]))
             for name in ("input_ids", "labels")
         }
         batch: Batch = {"media": media, "rows": [example["row"] for example in examples]}
@@ -114,6 +115,9 @@ class VLMRecipe(Recipe):
 
     def _caption(self, captions: list[str], config: VLMData, rng: random.Random | None) -> str:
         for caption in rng.sample(captions, len(captions)) if rng else captions:
+            # A token is at least a byte and at most a word, which spares most captions the counting.
+            if config.min_caption_tokens <= len(caption.split()) and len(caption.encode()) < config.max_caption_tokens:
+                return caption
             if config.min_caption_tokens <= (count := self.chat.count(caption)) <= config.max_caption_tokens:
                 return caption
         reason = "caption_too_short" if count < config.min_caption_tokens else "caption_too_long"
@@ -126,8 +130,8 @@ class VLMRecipe(Recipe):
         """Decode into `item.loaded`, and describe it for previews."""
         times = None
         if item.kind == "image":
-            image = decode_image(locate(item.value, sample), config.limits)
-            size, frames = image.size, self.pixels.fit_image(to_tensor(image), config)[None]
+            pixels, size = decode_pixels(locate(item.value, sample), config.limits)
+            frames = self.pixels.fit_image(pixels, config)[None]
         else:
             sampling = FrameSampling(
                 config.frames,
