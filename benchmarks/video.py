@@ -1,5 +1,6 @@
 """Eight frames from a clip, with one decoding thread."""
 
+import importlib.util
 from functools import partial
 from pathlib import Path
 
@@ -17,17 +18,19 @@ from .timing import interleave, report, require
 def clips(inputs: Inputs) -> None:
     """8 frames from each clip, at its own size"""
     wanted = {path: _frame_numbers(path) for path in inputs.clips}
-    readers = {"full PyAV decode": _full_decode, "decord": _decord, "ours": lambda path, _: _ours(path).frames}
-    try:
-        import decord  # noqa: F401
-    except ImportError:
+    readers = {"full PyAV decode": _full_decode, "ours": lambda path, _: _ours(path).frames}
+    if importlib.util.find_spec("decord"):
+        readers = {"decord, in order": _decord_in_order, "decord, seeking": _decord, **readers}
+    else:
         print("  decord is not installed, and is left out")
-        del readers["decord"]
-    for path, numbers in wanted.items():
-        frames = [reader(path, numbers).astype(int) for reader in readers.values()]
-        require(
-            all(np.abs(other - frames[-1]).mean() < 1.5 for other in frames), f"frames of {path}"
-        )  # their colour conversions round differently
+    truth = {path: _full_decode(path, numbers).astype(int) for path, numbers in wanted.items()}
+    for name, reader in readers.items():
+        # The readers' colour conversions round differently.
+        wrong = [path for path, numbers in wanted.items() if np.abs(reader(path, numbers) - truth[path]).mean() > 1.5]
+        if wrong and name == "decord, seeking":  # it loses its place in some AVI files; its time still counts
+            print(f"  {name} gives other frames than a full decode for {len(wrong)} of {len(wanted)} clips")
+        else:
+            require(not wrong, f"{name} on {wrong}")
     sides = {
         name: partial(lambda reader: [reader(*clip) for clip in wanted.items()], reader)
         for name, reader in readers.items()
@@ -79,3 +82,12 @@ def _decord(path: Path, numbers: list[int]) -> np.ndarray:
     import decord
 
     return decord.VideoReader(str(path), num_threads=1).get_batch(numbers).asnumpy()
+
+
+def _decord_in_order(path: Path, numbers: list[int]) -> np.ndarray:
+    import decord
+
+    reader = decord.VideoReader(str(path), num_threads=1)
+    frames = ((number, reader.next()) for number in range(max(numbers) + 1))
+    kept = {number: frame.asnumpy() for number, frame in frames if number in numbers}
+    return np.stack([kept[number] for number in numbers])

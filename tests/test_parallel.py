@@ -312,3 +312,25 @@ def test_what_cannot_be_honoured_is_refused_by_name(monkeypatch, environment, tr
         monkeypatch.setenv(name, value)
     with pytest.raises(RunError, match=message):
         agree_with_launcher(TrainConfig(**train), 2)
+
+
+def test_bad_data_on_two_ranks_is_a_message_and_never_a_hang(corpus, tmp_path):
+    output = jobs.Job(tmp_path, jobs.arguments("vlm", tmp_path / "early", tmp_path / "gone.tar"), 2).wait(1)
+    assert "gone.tar does not exist" in output and "Traceback" not in output
+    sources = [{"path": corpus / f"{name}.jsonl", "weight": 1} for name in ("text", "media")]
+    words = jobs.arguments("vlm", tmp_path / "late", sources, "data.max_skipped.run=3")
+    assert "3 samples in a row were bad" in jobs.Job(tmp_path, words, 2, partial(spoil_rank_one, tmp_path)).wait(1)
+
+
+def spoil_rank_one(folder):
+    from data import BadSample, VLMRecipe
+
+    examples = VLMRecipe.examples
+
+    def spoiled(self, sample, rng, train):
+        if train and sample.source == "media":
+            raise BadSample("spoiled", "the test says so")
+        return examples(self, sample, rng, train)
+
+    VLMRecipe.examples = spoiled
+    one_modality_a_rank(folder)

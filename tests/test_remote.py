@@ -130,6 +130,6 @@ def test_a_malformed_url_in_a_row_is_a_skip(corpus, tmp_path, caplog):
 
 
 def test_a_long_wait_for_a_remote_video_is_not_a_timeout(corpus):
-    with serve(corpus, [429, 429]) as server:
+    with serve(corpus, [429] * 8) as server:
         sample = Sample("", {}, "", server.url)
-        assert len(read_video("clip.mp4", sample, FrameSampling(2), Limits(video_seconds=0.7)).frames) == 2
+        assert len(read_video("clip.mp4", sample, FrameSampling(2), Limits(video_seconds=2.5)).frames) == 2

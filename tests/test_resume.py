@@ -1,10 +1,11 @@
 """Real processes and real signals: a run that was stopped gives the losses of one that never was."""
 
+import itertools
 import os
 import random
 import resource
 import signal
-import time
+import threading
 from functools import partial
 
 import pytest
@@ -12,7 +13,9 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support import jobs
+from training import checkpoints
 from training.checkpoints import list_checkpoints
+from training.step import Stepper
 
 LONG = ["train.steps=14", "checkpoint.every=3", "data.lanes=8", "data.shuffle_block=4"]
 
@@ -47,6 +50,26 @@ def last_step(folder):
     return max((row["step"] for row in jobs.metrics(folder)), default=0)
 
 
+def signal_after(step, delay, number):
+    """For `before`: the last rank and its workers get the signal at the start of that step, or `delay`
+    seconds later.
+    """
+    take_step = Stepper.step
+
+    def signalling(self, current, batches):
+        if current == step and self.ranks.rank == self.ranks.size - 1:
+            os.killpg(0, number) if delay is None else threading.Timer(delay, os.killpg, (0, number)).start()
+        return take_step(self, current, batches)
+
+    Stepper.step = signalling
+
+
+def kill_during_a_save():
+    """For `before`: the second save dies with its tensors written and its folder not yet in place."""
+    commit, saves = checkpoints._commit, itertools.count()
+    checkpoints._commit = lambda *arguments: os.killpg(0, signal.SIGKILL) if next(saves) else commit(*arguments)
+
+
 def same_export(first, second):
     pairs = [
         (load_file(path), load_file(second / path.relative_to(first))) for path in first.glob("export/**/*.safetensors")
@@ -61,13 +84,10 @@ def test_sigkill_at_any_moment_changes_no_loss(corpus, tmp_path, name):
     for workers in (0, 2):
         folder, rng = tmp_path / f"killed{workers}", random.Random(f"{name}{workers}")
         words = jobs.arguments(task, folder, source, *LONG, *overrides, f"data.num_workers={workers}")
-        job, step = jobs.Job(tmp_path, words), rng.randint(3, 5)
-        job.until(lambda: last_step(folder) >= step)  # noqa: B023
-        time.sleep(rng.uniform(0, 0.05))
-        job.kill()
-        job = jobs.Job(tmp_path, words)
-        job.until(lambda: last_step(folder) >= 9 and any(folder.glob("checkpoints/saving/*")))  # noqa: B023
-        job.kill()
+        during_training = partial(signal_after, rng.randint(4, 6), rng.uniform(0, 0.05), signal.SIGKILL)
+        for before in (during_training, kill_during_a_save):
+            jobs.Job(tmp_path, words, before=before).wait(-signal.SIGKILL)
+        assert any(folder.glob("checkpoints/saving/*"))
         assert "resuming from" in jobs.Job(tmp_path, words).wait()
         assert jobs.losses(jobs.metrics(folder)) == jobs.losses(expected)
         assert same_export(tmp_path / "whole", folder)
@@ -90,9 +110,7 @@ def test_a_signal_to_one_rank_saves_on_all_and_the_run_goes_on_exactly(corpus, t
         )
 
     jobs.Job(tmp_path, words("whole"), 2).wait()
-    job = jobs.Job(tmp_path, words("stopped"), 2)
-    job.until(lambda: last_step(tmp_path / "stopped") >= 3)
-    job.send(number, rank=1)
+    job = jobs.Job(tmp_path, words("stopped"), 2, partial(signal_after, 3, None, number))
     assert "Traceback" not in job.wait(128 + number)
     assert [path.name for path in list_checkpoints(tmp_path / "stopped/checkpoints")] == [
         f"step_{last_step(tmp_path / 'stopped'):08d}"

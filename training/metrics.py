@@ -52,7 +52,8 @@ class MetricsLog:
 
         names = dict.fromkeys(key for row in self.rows for key in row)
         panels = [name for name in names if name.startswith(("loss", "val/", "grad_norm")) and name.count("/") < 2]
-        panels = [name for name in panels if name not in ("val/loss", "val/samples", "val/skipped")][:12]
+        panels = [name for name in panels if name not in ("val/loss", "val/samples", "val/skipped", "loss_scale")]
+        panels = sorted(panels, key=lambda name: name != "loss")[:12]
         if not panels:
             return
         columns = min(4, len(panels))

@@ -73,12 +73,21 @@ class Ranks:
     @contextmanager
     def one_per_node_first(self) -> Iterator[None]:
         """One process a node goes first and fills the caches; the others follow."""
-        leads = self._state.is_local_main_process
-        if not leads:
-            self.gather(None)
-        yield
-        if leads:
-            self.gather(None)
+        if not self._state.is_local_main_process:
+            self._wait_for_leaders()
+            yield
+            return
+        try:
+            yield
+        except Exception as error:
+            if getattr(error, "user_facing", False):
+                self.gather(str(error))  # the others are waiting, and would only see a broken connection
+            raise
+        self._wait_for_leaders()
+
+    def _wait_for_leaders(self) -> None:
+        for message in filter(None, self.gather(None)):
+            raise RunError(message)
 
     def close(self) -> None:
         if self.size > 1 and dist.is_initialized():
