@@ -56,12 +56,11 @@ def test_resizing_agrees_with_pillow():
 def test_real_files_look_as_in_a_viewer(real_data):
     folder = real_data / "image-formats"
     got = {path.name: pixels(str(path)) for path in folder.iterdir()}
-    assert (
-        np.abs(got["Landscape_6.jpg"] - got["Landscape_1.jpg"]).mean() < 5
-    )  # the same scene, with another digit on it
-    assert np.abs(got["pil_sample_cmyk.jpg"] - got["pil_sample_rgb.jpg"]).mean() < 3
+    # Each pair shows one scene: with another digit on it, and in inks with no colour profile.
+    for odd, plain in (("Landscape_6.jpg", "Landscape_1.jpg"), ("pil_sample_cmyk.jpg", "pil_sample_rgb.jpg")):
+        assert np.abs(got[odd] - got[plain]).mean() < 5
     assert np.abs(got["basn0g16.png"][..., 0] - np.asarray(Image.open(folder / "basn0g16.png")) / 257).max() <= 0.5
-    for name in got.keys() - {"Landscape_6.jpg", "pil_sample_cmyk.jpg", "basn0g16.png"}:
+    for name in got.keys() - {"Landscape_6.jpg", "basn0g16.png"}:
         rgba = np.asarray(Image.open(folder / name).convert("RGBA")).astype(float)
         alpha = rgba[..., 3:] / 255
         assert np.abs(got[name] - (rgba[..., :3] * alpha + 255 * (1 - alpha))).max() <= 1, name

@@ -3,12 +3,12 @@
 import copy
 import itertools
 import json
-import logging
 import random
 import sys
 import time
 from collections import Counter
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from data.lane import too_many_skips
 from data.recipe import Batch, Example, Recipe, Skip
 from data.sample import Sample
 from data.sources.base import Source
-from data.stream import counted
+from data.stream import counted, skip_log
 from training import command
 
 from .jobs import open_config, parser_for
@@ -138,6 +138,17 @@ def summary(stream: Stream, config: Any, samples: list[Example], skips: list[Ski
     return lines
 
 
+@contextmanager
+def _skips_unlogged() -> Iterator[None]:
+    """This tool lists them itself."""
+    skip_log.disabled = True
+    try:
+        yield
+    finally:
+        skip_log.disabled = False
+
+
+@_skips_unlogged()
 def main() -> None:
     parser = parser_for("check", __doc__)
     parser.add_argument("config")
@@ -155,7 +166,6 @@ def main() -> None:
     if arguments.samples < 1:
         parser.error("--samples must be at least 1; --full reads everything")
     script, config = open_config(arguments.config, arguments.overrides)
-    logging.getLogger("triptych.skipped").disabled = True  # all of them are listed below
     stream = Stream(
         config.data,
         script.build_recipe(config),

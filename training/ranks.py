@@ -86,8 +86,8 @@ class Ranks:
         self._wait_for_leaders()
 
     def _wait_for_leaders(self) -> None:
-        for message in filter(None, self.gather(None)):
-            raise RunError(message)
+        if messages := [message for message in self.gather(None) if message]:
+            raise RunError(messages[0])
 
     def close(self) -> None:
         if self.size > 1 and dist.is_initialized():
