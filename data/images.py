@@ -101,7 +101,8 @@ def resize(pixels: torch.Tensor, height: int, width: int, mode: str = "bicubic")
     """(3, H, W) or (T, 3, H, W) uint8, antialiased like Pillow."""
     if pixels.shape[-2:] == (height, width):
         return pixels
-    frames = (pixels[None] if pixels.ndim == 3 else pixels).contiguous(memory_format=torch.channels_last)
+    # With the strides of `pixels[None]`, PyTorch would take a slower kernel and return colour planes.
+    frames = pixels.movedim(-3, -1).contiguous().view(-1, *pixels.shape[-2:], 3).movedim(-1, 1)
     resized = F.interpolate(frames, (height, width), mode=mode, antialias=True)
     return resized[0] if pixels.ndim == 3 else resized
 

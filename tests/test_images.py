@@ -75,3 +75,10 @@ def test_the_fast_jpeg_path_gives_pillow_s_pixels(mode, options):
     assert size == (51, 37) and np.array_equal(found.permute(1, 2, 0), pixels(data))
     with pytest.raises(BadSample, match="bad_image"):
         decode_pixels(data[:-60], Limits())
+
+
+@pytest.mark.parametrize("frames", [(), (1,), (2,)])
+def test_resizing_gives_pillow_s_pixels_and_keeps_colours_last(frames):
+    image = Image.open(io.BytesIO(files.jpeg(0, (51, 37))))
+    found = resize(to_tensor(image).expand(*frames, -1, -1, -1), 20, 30).movedim(-3, -1)
+    assert found.is_contiguous() and np.abs(found.numpy().astype(int) - np.asarray(image.resize((30, 20)))).max() <= 2
