@@ -9,11 +9,11 @@ data:
   system: ""
   max_pixels: 262144  # one tile of 512 px: 64 tokens an image
   num_workers: 1
-train: {steps: 50, global_batch_size: 8, micro_batch_size: 4}
+train: {steps: 125, global_batch_size: 8, micro_batch_size: 4}
 optimizer:
   lr: 4.0e-4
   part_lr: {vision: 0, connector: 0}
-  warmup_steps: 5
+  warmup_steps: 8
 checkpoint: {every: 25}
 eval: {every: 0, batch_size: 8, max_samples: 200, generate_samples: 200}
 metrics: {max_new_tokens: 32}

@@ -85,11 +85,12 @@ def padded_inputs(
 
 def normalised(pixels: torch.Tensor, statistics: torch.Tensor, depth: int | None) -> torch.Tensor:
     """uint8 with colours third from last, to floats. With Qwen-VL's temporal `depth`, to its flat patches."""
-    if depth:  # an image fills the depth by repeating
-        pixels = pixels.contiguous().expand(-1, -1, depth, -1)
     floats = pixels.to(torch.float32, memory_format=torch.contiguous_format)
-    torch.addcmul(-statistics[0] / statistics[1], floats, 1 / statistics[1], out=floats)
-    return floats.flatten(1) if depth else floats
+    if depth:  # an image fills the depth by repeating
+        floats = floats.expand(-1, -1, depth, -1)
+    out = floats if floats.is_contiguous() else floats.new_empty(floats.shape)
+    torch.addcmul(-statistics[0] / statistics[1], floats, 1 / statistics[1], out=out)
+    return out.flatten(1) if depth else out
 
 
 def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
