@@ -4,6 +4,7 @@ To give a family flat rows, add it to `FLAT_FAMILIES`, with a function that retu
 """
 
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -126,15 +127,23 @@ def _merged(media: list[Inputs]) -> Inputs:
 def _features(model: Any, media: list[Inputs]) -> dict[int, torch.Tensor]:
     """The connector's output for each kind of token, (tokens, width)."""
     images = _merged([each for each in media if "pixel_values" in each])
-    outputs = {
-        1: [model.base_model.get_image_features(**images)] if images else [],
-        2: [model.base_model.get_video_features(**each) for each in media if "pixel_values_videos" in each],
+    clips = [each["pixel_values_videos"] for each in media if "pixel_values_videos" in each]
+    parts = {
+        1: list(model.base_model.get_image_features(**images).pooler_output) if images else [],
+        2: [part for clip in clips for part in _clip_features(model.base_model, clip)],
     }
-    return {
-        kind: torch.cat([part.flatten(0, -2) for output in found for part in output.pooler_output])
-        for kind, found in outputs.items()
-        if found
-    }
+    return {kind: torch.cat([part.flatten(0, -2) for part in found]) for kind, found in parts.items() if found}
+
+
+def _clip_features(base: Any, clip: torch.Tensor) -> list[torch.Tensor]:
+    """LLaVA-OneVision ends a clip with a newline, which transformers 5.17 leaves to the caller."""
+    parts = list(base.get_video_features(clip).pooler_output)
+    if base.config.model_type == "llava_onevision":
+        vision = base.config.vision_config
+        pooled = math.ceil(vision.image_size // vision.patch_size / 2) ** 2
+        if len(parts[0]) == clip.shape[1] * pooled:
+            parts.append(base.image_newline[None].to(parts[0].dtype))
+    return parts
 
 
 def _with_features(
