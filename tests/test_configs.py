@@ -137,7 +137,13 @@ def test_inheritance_overrides_and_the_default_folder(tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("a: [", "not valid"), ("- 1", "not a list"), ("base: mine.yaml", "its own base"), ("task: mlm", "train_mlm.py")],
+    [
+        ("a: [", "not valid"),
+        ("- 1", "not a list"),
+        ("base: mine.yaml", "its own base"),
+        ("task: mlm", "train_mlm.py"),
+        ("task: VLM", "needs .vlm.$"),
+    ],
 )
 def test_a_broken_config_file_is_named(tmp_path, text, message):
     (tmp_path / "mine.yaml").write_text(text)

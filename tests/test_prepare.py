@@ -113,6 +113,11 @@ def test_icdar_words_are_joined(folder):
     assert "gt_b.v2.txt: it has no readable word" in (folder / "out/skipped.txt").read_text()
 
 
+def test_icdar_s_trailing_commas_are_not_part_of_its_words(folder):
+    (folder / "gt_a.txt").write_text("".join(f"1,2,3,4,5,6,7,8,{word},\n" for word in ("###", "Stop,", "go")))
+    assert prepare(folder, folder / "out", "--val", 0) == {"train": {"a.jpg": ["Stop, go"]}}
+
+
 def test_synthtext_is_split_by_background_into_arrow_files(tmp_path):
     names = [f"{folder}/ballet_{background}_{folder}.jpg" for background in range(10) for folder in (1, 2, 3)]
     cells = {name: np.empty((1, len(names)), object) for name in ("imnames", "txt", "wordBB")}

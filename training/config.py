@@ -30,8 +30,9 @@ def load_config(schema: type[T], argv: Sequence[str] | None = None) -> T:
     path = _find(arguments[0])
     values = read_config(path)
     task = getattr(schema, "task", "")
-    if values.get("task", task) != task:
-        raise RunError(f"{path} is a config for train_{values['task']}.py, not for train_{task}.py")
+    if (stated := values.get("task") or task) != task:
+        script = f": run it with train_{stated}.py" if (_TREE / f"train_{stated}.py").is_file() else ""
+        raise RunError(f"{path} has the task {stated!r}, and train_{task}.py needs {task!r}{script}")
     # Shipped names repeat across tasks (`demo`), so theirs includes the folder.
     name = f"{task}_{path.stem}" if path.parent.name == task else path.stem
     values["output_dir"] = values.get("output_dir") or f"runs/{name}"

@@ -35,8 +35,10 @@ def read_icdar(folder: Path, options: Options) -> Iterator[Item]:
             lines = [line for line in path.read_text(encoding_of(path, options)).split("\n") if line.strip(" \t\x1a,")]
         except UnicodeError as error:
             raise not_text(path, error) from None
+        if all(line.endswith(",") for line in lines) and len(lines) > 1:  # a spreadsheet's empty last column
+            lines = [line[:-1] for line in lines]
         found = [_QUAD.fullmatch(line) or _BOX.fullmatch(line) for line in lines]
-        words = [word for match in found if match and (word := match[1].strip()) not in ("###", "")]
+        words = [word for match in found if match and (word := match[1].strip()).rstrip(",") not in ("###", "")]
         if None in found:
             yield bad_item(str(path), f"{lines[found.index(None)]!r:.80} is not x1,y1,...,x4,y4,text")
         elif not matches or not words:
