@@ -9,11 +9,12 @@ data:
   val: [{path: datasets/coco-small/val, name: coco}]
   max_pixels: 50176  # one tile beside the thumbnail
   num_workers: 1
-train: {steps: 125, global_batch_size: 8, micro_batch_size: 4}
+train: {steps: 250, global_batch_size: 4, micro_batch_size: 4}  # on so few captions, more steps beat a larger batch
 optimizer:
   lr: 1.0e-3
   part_lr: {vision: 0, language: 0}
-  warmup_steps: 10
+  warmup_steps: 20
+  schedule: linear
 checkpoint: {every: 50}
 eval: {every: 0, batch_size: 8, max_samples: 200}
 metrics: {max_new_tokens: 24}
