@@ -46,11 +46,13 @@ def test_an_oversized_picture_and_a_program_are_refused():
         decode_image(saved(Image.new("RGB", (4, 4)), "EPS"), Limits())
 
 
-def test_resizing_agrees_with_pillow():
-    image = decode_image(files.jpeg(3, (200, 150)), Limits())
-    assert (
-        resize(to_tensor(image), 48, 64).int() - to_tensor(image.resize((64, 48), Image.Resampling.BICUBIC))
-    ).abs().max() <= 1
+@pytest.mark.parametrize("frames", [(), (1,), (2,)])
+@pytest.mark.parametrize(("seed", "size", "wanted"), [(3, (200, 150), (64, 48)), (0, (51, 37), (30, 20))])
+def test_resizing_agrees_with_pillow_and_keeps_colours_last(frames, seed, size, wanted):
+    image = decode_image(files.jpeg(seed, size), Limits())
+    found = resize(to_tensor(image).expand(*frames, -1, -1, -1), *wanted[::-1])
+    assert (found.int() - to_tensor(image.resize(wanted, Image.Resampling.BICUBIC))).abs().max() <= 1
+    assert found.movedim(-3, -1).is_contiguous()
 
 
 def test_real_files_look_as_in_a_viewer(real_data):
@@ -75,10 +77,3 @@ def test_the_fast_jpeg_path_gives_pillow_s_pixels(mode, options):
     assert size == (51, 37) and np.array_equal(found.permute(1, 2, 0), pixels(data))
     with pytest.raises(BadSample, match="bad_image"):
         decode_pixels(data[:-60], Limits())
-
-
-@pytest.mark.parametrize("frames", [(), (1,), (2,)])
-def test_resizing_gives_pillow_s_pixels_and_keeps_colours_last(frames):
-    image = Image.open(io.BytesIO(files.jpeg(0, (51, 37))))
-    found = resize(to_tensor(image).expand(*frames, -1, -1, -1), 20, 30).movedim(-3, -1)
-    assert found.is_contiguous() and np.abs(found.numpy().astype(int) - np.asarray(image.resize((30, 20)))).max() <= 2
