@@ -1,6 +1,6 @@
 """Train a vision-language model: `accelerate launch train_vlm.py CONFIG [key=value ...]`.
 
-To change what a sample becomes, see data/vlm/recipe.py; for the loss, models/vlm/task.py; for the step,
+To change what a sample becomes, see data/recipes/vlm/recipe.py; for the loss, models/vlm/task.py; for the step,
 training/step.py.
 """
 

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from data.demo import WORDS
-from data.vlm.settings import PROMPTS
+from data.recipes.vlm.settings import PROMPTS
+from data.sources.demo import WORDS
 from models.vlm.tiny import tiny_model, tiny_processor
 from tools.importers import Options, read_items
 

@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 import yaml
 
-from training.files import read_metrics
+from training.run.records import read_metrics
 
 from .inputs import Inputs
 from .timing import require

@@ -14,9 +14,9 @@ from transformers import AutoProcessor, DataCollatorForLanguageModeling
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
 from data import MLMData, MLMRecipe, Stream, VLMData, VLMRecipe
-from data.mlm_recipe import MLMSource
-from data.vlm.settings import VLMSource
-from data.writers import ArrowWriter, ShardWriter
+from data.recipes.mlm import MLMSource
+from data.recipes.vlm.settings import VLMSource
+from data.sources.writers import ArrowWriter, ShardWriter
 from models import MLMConfig, load_text_tokenizer
 from models.mlm.vision import PRESETS, normalise
 from models.vlm.rows import normalised

@@ -8,11 +8,11 @@ import torch.nn.functional as F
 
 import train_mlm
 from data import Stream
-from data.writers import ArrowWriter
+from data.sources.writers import ArrowWriter
 from training.config import build_config, read_config
-from training.launcher import Layout
 from training.protocols import to_device
 from training.ranks import Ranks
+from training.run.launcher import Layout
 from training.step import Stepper
 
 from .inputs import Inputs

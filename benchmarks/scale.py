@@ -14,10 +14,10 @@ from typing import Any
 import psutil
 
 from data import Stream
-from data.recipe import Batch, Example, Recipe
+from data.recipes.base import Batch, Example, Recipe
 from data.sample import Sample
 from data.settings import DataConfig, SourceConfig
-from data.writers import ArrowWriter, ShardWriter
+from data.sources.writers import ArrowWriter, ShardWriter
 
 from .inputs import Inputs
 from .timing import interleave, require

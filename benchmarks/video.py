@@ -7,9 +7,9 @@ from pathlib import Path
 import av
 import numpy as np
 
+from data.media.video import Clip, FrameSampling, read_video
 from data.sample import Sample
 from data.settings import Limits
-from data.video import Clip, FrameSampling, read_video
 
 from .inputs import Inputs, write_clip
 from .timing import interleave, report, require

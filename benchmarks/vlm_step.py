@@ -19,8 +19,8 @@ import train_vlm
 from data import Stream
 from training import fit, start_run
 from training.config import build_config
-from training.files import read_metrics
 from training.loop import peak_memory
+from training.run.records import read_metrics
 
 from .inputs import Inputs
 from .timing import DEVICE, clock, matmul_peak, report, require

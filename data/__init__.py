@@ -2,11 +2,11 @@
 
 from .errors import BadSample, DataError
 from .loader import make_loader
-from .mlm_recipe import MLMData, MLMRecipe, text_corpus
-from .stream import Stream
-from .tokenizer_recipe import TokenizerData, TokenizerRecipe
-from .vlm.recipe import VLMRecipe
-from .vlm.settings import VLMData
+from .recipes.mlm import MLMData, MLMRecipe, text_corpus
+from .recipes.tokenizer import TokenizerData, TokenizerRecipe
+from .recipes.vlm.recipe import VLMRecipe
+from .recipes.vlm.settings import VLMData
+from .stream.stream import Stream
 
 __all__ = [
     "BadSample",

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from PIL import Image
 
-from .images import decode_image, image_of, to_tensor
-from .recipe import Batch, Example, Recipe
+from .media.images import decode_image, image_of, to_tensor
+from .recipes.base import Batch, Example, Recipe
 from .sample import Sample
 from .settings import DataConfig, Limits, SourceConfig
-from .stream import Stream
+from .stream.stream import Stream
 
 
 def make_loader(
@@ -49,7 +49,7 @@ class _Plain(Recipe):
         captions = sample.captions() or [""]
         example = {"caption": rng.choice(captions) if train else captions[0], "label": sample.label()}
         if sample.find("image") is None and sample.find("video") is not None:
-            from .video import FrameSampling, read_video
+            from .media.video import FrameSampling, read_video
 
             frames = read_video(
                 sample.find("video"), sample, FrameSampling(), self.limits, rng if train else None

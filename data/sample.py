@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any
 
 from .errors import BadSample
-from .files import decode_text
 from .settings import SourceConfig
 
 IMAGE_TYPES = ("jpg", "jpeg", "png", "webp", "bmp", "tif", "tiff", "ppm", "avif", "gif")
@@ -142,6 +141,11 @@ def _empty(value: Any) -> bool:
     if isinstance(value, dict):
         return all(map(_empty, value.values()))
     return is_missing(value) or (isinstance(value, str | bytes) and (not value or value.isspace()))
+
+
+def decode_text(raw: bytes) -> str:
+    """UTF-8, or UTF-16 with its byte-order mark."""
+    return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
 
 
 def as_text(value: Any) -> str:

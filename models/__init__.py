@@ -4,11 +4,12 @@ from .mlm.build import build_image_bert, load_mlm, load_text_tokenizer
 from .mlm.settings import MLMConfig, MLMLoss
 from .mlm.task import MLMTask
 from .task import ModelError, Task, Term
-from .tokenizer.files import load_visual_tokenizer
 from .tokenizer.settings import TokenizerConfig, TokenizerLoss, TokenizerMetrics
+from .tokenizer.storage import load_visual_tokenizer
 from .tokenizer.task import TokenizerTask
 from .vlm.build import load_processor, load_vlm
-from .vlm.settings import VLMConfig, VLMLoss, VLMMetrics
+from .vlm.scores.settings import VLMMetrics
+from .vlm.settings import VLMConfig, VLMLoss
 from .vlm.task import VLMTask
 
 __all__ = [

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from data import BadSample, Stream, VLMRecipe
-from data.vlm.settings import PROMPTS, VLMSource
+from data.recipes.vlm.settings import PROMPTS, VLMSource
 from tests.support import files, jobs
 from tests.support.pretrained import REAL_TEMPLATES, real_template
 from tests.support.vlm import chat, example_of, recipe_for, stock_inputs, target_of, text_of

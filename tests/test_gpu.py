@@ -5,13 +5,13 @@ import math
 import pytest
 import torch
 
-from data.recipe import make_batch
+from data.recipes.base import make_batch
 from models.vlm import attention
 from tests.support import jobs
 from tests.support.vlm import example_of
 from tests.test_vlm import ROWS, build
-from training.launcher import Layout
 from training.ranks import Ranks
+from training.run.launcher import Layout
 from training.settings import RunConfig
 from training.step import Stepper
 

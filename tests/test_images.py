@@ -5,7 +5,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from data import BadSample
-from data.images import decode_image, decode_pixels, resize, to_tensor
+from data.media.images import decode_image, decode_pixels, resize, to_tensor
 from data.settings import Limits
 from tests.support import files
 

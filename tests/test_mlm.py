@@ -9,16 +9,16 @@ from torchvision.transforms.v2 import functional as TF
 
 import train_mlm
 from data import DataError, MLMData, MLMRecipe, Stream, text_corpus
-from data.mlm_recipe import MLMSource
-from data.recipe import make_batch
+from data.recipes.base import make_batch
+from data.recipes.mlm import MLMSource
 from data.sample import Sample
 from models import load_mlm
 from models.mlm.task import _recall
 from models.mlm.vision import rotate
 from tests.support import files, jobs
 from tests.support.pretrained import byte_tokenizer
-from training.checkpoints import find_checkpoint
 from training.config import build_config
+from training.run.checkpoints import find_checkpoint
 
 TEXT = "red unbelievable, green extraordinary blue square don't circle " * 3
 

@@ -15,7 +15,7 @@ from models import load_visual_tokenizer
 from models.vlm.tiny import tiny_model, tiny_processor
 from tests.support import jobs
 from training import RunError
-from training.launcher import agree_with_launcher
+from training.run.launcher import agree_with_launcher
 from training.settings import TrainConfig
 
 STEADY = [
@@ -97,7 +97,7 @@ def test_a_run_moves_between_process_counts_and_layouts(corpus, tmp_path):
 
 def one_modality_a_rank(folder):
     """Even lanes, and so rank 0, draw only from the first source."""
-    from data.lane import Lane
+    from data.stream.lane import Lane
 
     Lane._choose = lambda lane: lane.index % 2
     jobs.record_keys(folder)

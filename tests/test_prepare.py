@@ -11,7 +11,7 @@ from scipy.io import savemat
 from data import DataError, make_loader
 from data.settings import DataConfig, SourceConfig
 from data.sources import open_sources
-from data.writers import ShardWriter
+from data.sources.writers import ShardWriter
 from tests.support import files, jobs
 from tools import prepare as tool
 from training import RunError

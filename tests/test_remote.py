@@ -6,10 +6,11 @@ import sys
 
 import pytest
 
-from data import DataError, errors, make_loader, remote
+from data import DataError, errors, make_loader
+from data.media.video import FrameSampling, read_video
 from data.sample import Sample
 from data.settings import Limits
-from data.video import FrameSampling, read_video
+from data.sources import remote
 from tests.support import files, jobs
 from tests.support.hub import Hub
 from tests.support.server import serve

@@ -13,8 +13,8 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support import jobs
-from training import checkpoints
-from training.checkpoints import list_checkpoints
+from training.run import checkpoints
+from training.run.checkpoints import list_checkpoints
 from training.step import Stepper
 
 LONG = ["train.steps=14", "checkpoint.every=3", "data.lanes=8", "data.shuffle_block=4"]

@@ -13,14 +13,15 @@ from safetensors.torch import load_file
 
 import train_vlm
 from data import DataError, Stream
-from data.recipe import make_batch
+from data.recipes.base import make_batch
 from models import TokenizerTask, VLMTask, load_visual_tokenizer
 from tests.support import files, jobs
 from tests.support.vlm import chat, example_of, recipe_for
-from training import RunError, checkpoints
-from training.launcher import Layout
-from training.optim import Optimizers, schedule
+from training import RunError
+from training.optimizers import Optimizers, schedule
 from training.ranks import Ranks
+from training.run import checkpoints
+from training.run.launcher import Layout
 from training.settings import OptimizerConfig
 from training.step import Stepper
 

@@ -13,9 +13,9 @@ import webdataset
 from torchvision.transforms import v2
 
 from data import DataError, make_loader
-from data.cache import Cache
 from data.settings import DataConfig, Limits, SourceConfig
 from data.sources import annotations, open_sources
+from data.sources.cache import Cache
 from tests.support import files
 
 

@@ -6,10 +6,10 @@ from collections import Counter
 import pytest
 
 from data import DataError, Stream
-from data.reader import Reader
 from data.settings import DataConfig, SourceConfig
-from data.shuffle import permute
 from data.sources import open_sources
+from data.stream.reader import Reader
+from data.stream.shuffle import permute
 from tests.support import files
 from tests.support.server import serve
 from tests.support.streams import Keys, config_of, keys_of, read, texts

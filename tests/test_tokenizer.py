@@ -12,15 +12,15 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 from models import ModelError, TokenizerConfig, TokenizerLoss, TokenizerMetrics, TokenizerTask, load_visual_tokenizer
 from models.tokenizer import quantizers
-from models.tokenizer.judges import frechet_distance
 from models.tokenizer.network import VisualTokenizer
+from models.tokenizer.perceptual import frechet_distance
 from models.tokenizer.settings import GanLoss
 from models.tokenizer.task import psnr, ssim
 from tests.support import jobs
 from tests.test_run import MakesAFolder
 from tools.jobs import open_config
-from training.checkpoints import find_checkpoint
-from training.tensors import load_tensors, stored_shapes
+from training.run.checkpoints import find_checkpoint
+from training.run.tensors import load_tensors, stored_shapes
 
 SMALL = TokenizerConfig(width=32, multipliers=[1, 2], latent_channels=16, codebook_size=64, shortcuts=False)
 

@@ -157,7 +157,7 @@ def test_evaluate_on_two_processes_saves_each_prediction_once(runs, corpus, tmp_
 
 
 def test_the_controls_change_the_media_and_nothing_else(corpus):
-    from data.recipe import make_batch
+    from data.recipes.base import make_batch
     from tests.support.vlm import example_of, recipe_for
 
     def batch(control, rows):

@@ -7,11 +7,12 @@ import psutil
 import pytest
 from PIL import Image
 
-from data import BadSample, video_decode
-from data.guarded import call_guarded
+from data import BadSample
+from data.media import video_decode
+from data.media.guarded import call_guarded
+from data.media.video import FrameSampling, read_video
 from data.sample import Sample
 from data.settings import Limits
-from data.video import FrameSampling, read_video
 from tests.support import files
 
 FORMATS = [

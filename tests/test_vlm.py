@@ -14,12 +14,12 @@ from torch.nn.utils.rnn import pad_sequence
 import train_vlm
 from models import ModelError, load_vlm
 from models.vlm.head import cross_entropy
-from models.vlm.scores import caption_scores, split_words
+from models.vlm.scores.captions import caption_scores, split_words
 from tests.support import jobs
 from tests.support.pretrained import REAL_TEMPLATES
 from tests.support.vlm import batch_of, chat, example_of, recipe_for, stock_inputs, target_of, text_of
-from training.checkpoints import find_checkpoint
 from training.protocols import to_device
+from training.run.checkpoints import find_checkpoint
 
 ROWS = [
     chat(["picture.jpg", "What is it?"], "a red circle"),

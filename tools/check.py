@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 
 from data import DataError, Stream
-from data.lane import too_many_skips
-from data.recipe import Batch, Example, Recipe, Skip
+from data.recipes.base import Batch, Example, Recipe, Skip
 from data.sample import Sample
 from data.sources.base import Source
-from data.stream import counted, skip_log
+from data.stream.lane import too_many_skips
+from data.stream.stream import counted, skip_log
 from training import command
 
 from .jobs import open_config, parser_for

@@ -10,10 +10,10 @@ import torch
 from tqdm import tqdm
 
 from data import Stream, TokenizerRecipe
-from data.recipe import Batch, Example
+from data.recipes.base import Batch, Example
 from data.sample import Sample
-from data.stream import counted
-from data.writers import ShardWriter, shard_key
+from data.sources.writers import ShardWriter, shard_key
+from data.stream.stream import counted
 from training import RunError, command
 
 from .jobs import open_trained, parser_for, split_overrides

@@ -10,9 +10,9 @@ from pathlib import Path
 from data import Stream
 from models.task import shown
 from training import RunError, command
-from training.launcher import Layout, launcher_precision
 from training.parallel import Parallel
 from training.ranks import Ranks
+from training.run.launcher import Layout, launcher_precision
 from training.validation import validate
 
 from .jobs import open_trained, parser_for, split_overrides

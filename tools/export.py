@@ -1,9 +1,9 @@
 """Write a checkpoint as a plain model folder with a model card, and optionally push it to the Hub."""
 
 from training import RunError, command
-from training.checkpoints import find_checkpoint
 from training.config import build_config
-from training.export import export
+from training.run.checkpoints import find_checkpoint
+from training.run.export import export
 
 from .jobs import parser_for, script_of, split_overrides
 

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from PIL import Image
 
-from data.files import is_url, open_shard
-from data.images import looks_like_picture
-from data.recipe import make_batch
+from data.media.images import looks_like_picture
+from data.recipes.base import make_batch
 from data.sample import Sample
 from data.settings import SourceConfig
+from data.sources.paths import is_url, open_shard
 from training import RunError, command
 from training.protocols import to_device
 

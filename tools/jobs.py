@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 from data import MLMRecipe
 from models import MLMTask, TokenizerConfig, load_mlm, load_visual_tokenizer
 from training import RunError, load_config
-from training.checkpoints import find_checkpoint
 from training.config import build_config, read_config
-from training.export import exported_config
+from training.run.checkpoints import find_checkpoint
+from training.run.export import exported_config
 
 TASKS = ("vlm", "tokenizer", "mlm")
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from PIL import Image
 
-from data.recipe import Skip
+from data.recipes.base import Skip
 
 MOST_ON_PAGE = 48
 _MOST_SKIPS = 200

@@ -23,14 +23,14 @@ from PIL import Image
 from tqdm import tqdm
 
 from data import BadSample, DataError
-from data.files import has_suffix
-from data.images import decode_image
-from data.media import read_media
+from data.media.images import decode_image
+from data.media.locate import read_media
+from data.media.video import FrameSampling, read_video
 from data.sample import VIDEO_TYPES, Sample
 from data.settings import Limits
-from data.shuffle import hashed
-from data.video import FrameSampling, read_video
-from data.writers import ArrowWriter, ShardWriter, shard_key
+from data.sources.paths import has_suffix
+from data.sources.writers import ArrowWriter, ShardWriter, shard_key
+from data.stream.shuffle import hashed
 from training import command
 
 from .importers import Item, Options, read_items

@@ -3,7 +3,7 @@
 from .config import load_config
 from .errors import RunError, command
 from .loop import fit
-from .run import start_run
+from .run.folder import start_run
 from .settings import RunConfig
 
 __all__ = ["RunConfig", "RunError", "command", "fit", "load_config", "start_run"]

@@ -13,13 +13,13 @@ from pathlib import Path
 
 import torch
 
-from .checkpoints import find_checkpoint
 from .config import config_values
 from .errors import RunError
-from .metrics import MetricsLog
 from .protocols import Batch, Model, Stream
 from .ranks import StopRequest
-from .run import Run
+from .run.checkpoints import find_checkpoint
+from .run.folder import Run
+from .run.metrics import MetricsLog
 from .step import Stepper
 from .tally import Tally
 from .validation import validate

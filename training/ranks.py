@@ -13,7 +13,7 @@ import torch.distributed as dist
 from accelerate import PartialState
 
 from .errors import RunError
-from .launcher import refuse_lost_processes, under_launcher
+from .run.launcher import refuse_lost_processes, under_launcher
 
 T = TypeVar("T")
 _LAUNCHER = os.getppid()

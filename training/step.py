@@ -5,16 +5,16 @@ from collections.abc import Collection
 
 import torch
 
-from .checkpoints import Checkpoint, model_tensors
 from .errors import RunError
-from .launcher import Layout
-from .optim import Average, Optimizers, freeze, schedule
+from .optimizers import Average, Optimizers, freeze, schedule
 from .parallel import Parallel
 from .protocols import Batch, Model, to_device
 from .ranks import Ranks
+from .run.checkpoints import Checkpoint, model_tensors
+from .run.launcher import Layout
+from .run.tensors import load_tensors, stored_shapes
 from .settings import RunConfig
 from .tally import Tally
-from .tensors import load_tensors, stored_shapes
 
 
 class Stepper:

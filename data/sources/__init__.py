@@ -4,20 +4,20 @@ import os
 import re
 from collections.abc import Callable, Sequence
 
-from ..cache import Cache
 from ..errors import DataError
-from ..files import file_name, has_suffix, is_url, list_files, localise
 from ..settings import DataConfig, SourceConfig
 from .annotations import JSON_SUFFIXES, open_annotations
 from .base import Opening, Shard, Source
+from .cache import Cache
 from .folder import MEDIA_SUFFIXES, open_folders
 from .hub import open_dataset
-from .shards import TAR_SUFFIXES, open_tars
+from .paths import file_name, has_suffix, is_url, list_files, localise
 from .tables import open_arrow
+from .tar import TAR_SUFFIXES, open_tars
 
 
 def _open_demo(opening: Opening) -> list[Shard]:
-    from ..demo import demo_path  # it writes its files with this package
+    from .demo import demo_path  # it writes its files with this package
 
     return _open_shards(demo_path(opening.paths[0], opening.cache), opening)
 

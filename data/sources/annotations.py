@@ -12,12 +12,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from ..cache import Cache, read_range, stamp
 from ..errors import BadSample, DataError
-from ..files import expand, file_name, open_shard
 from ..sample import Sample, parse_json, row_key
 from ..settings import Limits
 from .base import Opening, Rows, Shard
+from .cache import Cache, read_range, stamp
+from .paths import expand, file_name, open_shard
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson", ".json.gz", ".jsonl.gz")
 _BOM = b"\xef\xbb\xbf"

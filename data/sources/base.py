@@ -8,11 +8,11 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ..cache import Cache
 from ..errors import BadSample, DataError
-from ..files import file_name
 from ..sample import Sample
 from ..settings import Limits, SourceConfig
+from .cache import Cache
+from .paths import file_name
 
 # A sample, and the byte offset of the next one where the format has such a thing.
 Rows = Generator[tuple[Sample, int | None], None, None]

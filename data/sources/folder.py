@@ -6,10 +6,10 @@ import posixpath
 from pathlib import Path
 
 from ..errors import BadSample, DataError
-from ..files import has_suffix, list_files, open_file
 from ..sample import IMAGE_TYPES, VIDEO_TYPES, Sample
 from .annotations import AnnotationShard
 from .base import Opening, Shard
+from .paths import has_suffix, list_files, open_file
 
 _IMAGES, _VIDEOS = (tuple(f".{name}" for name in types) for types in (IMAGE_TYPES, VIDEO_TYPES))
 MEDIA_SUFFIXES = _IMAGES + _VIDEOS

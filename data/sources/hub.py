@@ -9,12 +9,12 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 from ..errors import DataError
-from ..files import expand, file_name, has_suffix, is_url, localise
-from ..remote import with_retries
 from .annotations import JSON_SUFFIXES, AnnotationShard, StreamedLines
 from .base import Opening, Shard
-from .shards import TAR_SUFFIXES, open_tars
+from .paths import expand, file_name, has_suffix, is_url, localise
+from .remote import with_retries
 from .tables import ArrowShard, ParquetShard, of_split
+from .tar import TAR_SUFFIXES, open_tars
 
 _KINDS = ((".parquet",), TAR_SUFFIXES, (".arrow",), JSON_SUFFIXES)
 _ALL = sum(_KINDS, ())

@@ -10,9 +10,9 @@ from typing import Any
 import pyarrow as pa
 
 from ..errors import BadSample, DataError, redact
-from ..files import expand, file_name, open_shard
 from ..sample import Sample, row_key
 from .base import Opening, Rows, Shard
+from .paths import expand, file_name, open_shard
 
 log = logging.getLogger("triptych")
 _SPLITS = {"train": ("train", "training"), "val": ("val", "validation", "valid", "dev"), "test": ("test", "testing")}

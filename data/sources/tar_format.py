@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import IO, NamedTuple
 
 from ..errors import BadSample
-from ..files import is_hidden
+from .paths import is_hidden
 
 _BLOCK = 512
 _LINK = -1  # in place of a size

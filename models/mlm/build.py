@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from ..files import enable_recomputation, from_pretrained, load_exactly, read_safetensors, read_versioned
+from ..loading import enable_recomputation, from_pretrained, load_exactly, read_safetensors, read_versioned
 from ..task import ModelError
 from .network import ImageBert
 from .settings import MLMConfig

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import nn
 
-from ..files import load_exactly, read_safetensors
+from ..loading import load_exactly, read_safetensors
 from ..pictures import MOST_SHOWN, draw_sheet
 from ..task import Batch, ModelError, Record, Task, Term, shown
 from .build import load_mlm, save_image_bert

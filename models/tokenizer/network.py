@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from .autoencoder import Coder
+from .conv import Coder
 from .quantizers import QUANTIZERS, Quantizer
 from .settings import TokenizerConfig
 

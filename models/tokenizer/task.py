@@ -8,15 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ..files import load_exactly
+from ..loading import load_exactly
 from ..pictures import MOST_SHOWN
 from ..task import Batch, ModelError, Record, Task, Term, shown
-from .adversary import Adversary
-from .autoencoder import Attention, Residual
-from .files import load_visual_tokenizer, save_visual_tokenizer
-from .judges import Backbone, Inception, Judge, frechet_distance, perceptual_judge
+from .conv import Attention, Residual
+from .discriminator import Adversary
 from .network import Latents, VisualTokenizer
+from .perceptual import Backbone, Inception, Judge, frechet_distance, perceptual_judge
 from .settings import TokenizerConfig, TokenizerLoss, TokenizerMetrics
+from .storage import load_visual_tokenizer, save_visual_tokenizer
 
 
 class TokenizerTask(Task):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..files import from_pretrained, quiet_loading
+from ..loading import from_pretrained, quiet_loading
 from ..task import ModelError
 from .settings import VLMConfig
 from .templates import with_media

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..files import from_pretrained
+from ..loading import from_pretrained
 from ..task import ModelError
 from .assemble import assemble_model, assemble_processor
 from .settings import VLMConfig

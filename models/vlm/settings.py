@@ -58,8 +58,3 @@ class VLMConfig:
 class VLMLoss:
     chunk_tokens: Positive = field(default=512, metadata=_EDITABLE)  # Targets whose logits exist at once.
     router_weight: Weight | None = None  # MoE models: the weight of the balance loss. Null: the model's own.
-
-
-@dataclass
-class VLMMetrics:
-    max_new_tokens: Positive = 64  # The longest generated answer in validation.

@@ -9,16 +9,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..files import enable_recomputation, load_exactly
-from ..pictures import draw_sheet
-from ..task import Batch, ModelError, Record, Task, Term, shown
-from .attention import stock_attention
-from .build import load_stock_model, load_vlm
+from ..loading import enable_recomputation
+from ..task import Batch, ModelError, Record, Task, Term
+from .build import load_stock_model
+from .export import read_export, write_export
+from .generation import generate
 from .head import cross_entropy
-from .lora import add_adapters, save_adapter
+from .lora import add_adapters
+from .predictions import draw_predictions, record_predictions, score_predictions
 from .rows import Inputs, is_qwen, normalised, padded_inputs, prepare_flat, run_flat, send, why_not_flat
-from .scores import caption_scores
-from .settings import VLMConfig, VLMLoss, VLMMetrics
+from .scores.settings import VLMMetrics
+from .settings import VLMConfig, VLMLoss
 
 log = logging.getLogger("triptych")
 
@@ -116,32 +117,7 @@ class VLMTask(Task):
 
     def generate(self, batch: Batch) -> list[str]:
         """Greedy answers to each sample's last question."""
-        host = batch["host"]
-        prompts = [
-            row[:length]
-            for row, length in zip(host["input_ids"].split(host["lengths"]), host["prompt_length"], strict=True)
-        ]
-        with stock_attention(
-            *{id(m.config): m.config for m in self.model.modules() if hasattr(m, "_no_split_modules")}.values()
-        ):
-            inputs = padded_inputs(self.model, prompts, host, self._normalised(batch["media"]), self.pad_id, "left")
-            output = self.model.generate(
-                **inputs,
-                max_new_tokens=self.metrics.max_new_tokens,
-                do_sample=False,
-                num_beams=1,
-                repetition_penalty=1.0,
-                eos_token_id=self.stop_id,
-                pad_token_id=self.pad_id,
-                use_cache=True,
-                synced_gpus=hasattr(self, "unshard"),  # under FSDP all ranks must take the same number of steps
-            )
-        answers = output[:, inputs["input_ids"].shape[1] :] if "input_ids" in inputs else output
-        ending = getattr(self.config.template, "turn_end", "").strip()
-        return [
-            text.strip().removesuffix(ending).strip()
-            for text in self.processor.tokenizer.batch_decode(answers, skip_special_tokens=True)
-        ]
+        return generate(self, batch)
 
     def part_of(self, parameter: str) -> str:
         """Parameters that a subclass adds beside the model count as the connector's."""
@@ -182,51 +158,19 @@ class VLMTask(Task):
         batch = batch | {
             "host": batch["host"] | {"features": None}
         }  # a place for vision features, so that generation reuses them
-        terms, record = self.forward(batch), {}
-        if generate:
-            host = batch["host"]
-            columns = batch["keys"], batch["sources"], host["question"], self.generate(batch), host["references"]
-            record["predictions"] = [
-                dict(zip(("key", "source", "question", "prediction", "references"), row, strict=True))
-                for row in zip(*columns, strict=True)
-            ]
-            record["pictures"] = host["thumbnails"]
-        return terms, record
+        return self.forward(batch), record_predictions(self, batch) if generate else {}
 
     def summarize(self, records: list[Record]) -> dict[str, float]:
-        rows = shown(records, "predictions")
-        return caption_scores([row["prediction"] for row in rows], [row["references"] for row in rows]) if rows else {}
+        return score_predictions(self, records)
 
     def draw(self, records: list[Record], path: Path) -> None:
-        lines = [
-            [f"asked: {row['question']}", f"model: {row['prediction']}", f"truth: {row['references'][0]}"]
-            for row in shown(records, "predictions")
-        ]
-        draw_sheet(list(zip(shown(records, "pictures"), lines, strict=False)), path)
+        draw_predictions(self, records, path)
 
     def export(self, folder: Path) -> None:
-        generation = self.model.generation_config
-        stops = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
-        generation.eos_token_id = list(dict.fromkeys(token for token in (self.stop_id, *stops) if token is not None))
-        generation.pad_token_id, generation._from_model_config = self.pad_id, False
-        self.processor.save_pretrained(folder)
-        if self.config.lora and self.config.lora.export == "adapter":
-            generation.save_pretrained(folder)
-            save_adapter(self._peft[0], load_stock_model(self.config, self.processor), self.config.name or "", folder)
-            return
-        model = self._peft[0].merge_and_unload() if self._peft else self.model
-        dtype = torch.bfloat16 if self.config.export_dtype == "bf16" else torch.float32
-        for name in model.config.sub_configs:
-            if part := getattr(model.config, name, None):
-                part.dtype = dtype
-        model.to(dtype).save_pretrained(folder)
+        write_export(self, folder)
 
     def load_export(self, path: str) -> None:
-        own = self.model.state_dict()
-        weights = load_vlm(path)[0].state_dict()
-        renamed = {name.replace(".base_layer.", "."): name for name in own}
-        fresh = {name: tensor for name, tensor in own.items() if ".lora_" in name}
-        load_exactly(self.model, fresh | {renamed.get(name, name): tensor for name, tensor in weights.items()}, path)
+        read_export(self, path)
 
     def usage(self) -> str:
         return (

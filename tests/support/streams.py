@@ -5,7 +5,7 @@ import json
 from contextlib import closing
 
 from data import BadSample, Stream
-from data.recipe import Recipe
+from data.recipes.base import Recipe
 from data.settings import DataConfig, SourceConfig
 
 

@@ -7,9 +7,9 @@ from PIL import Image
 from transformers.video_utils import VideoMetadata
 
 import train_vlm
-from data.recipe import make_batch
+from data.recipes.base import make_batch
+from data.recipes.vlm.settings import VLMSource
 from data.sample import Sample
-from data.vlm.settings import VLMSource
 from training.config import build_config
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from data import DataError
-from data.files import has_suffix, list_files
 from data.sources.folder import MEDIA_SUFFIXES
+from data.sources.paths import has_suffix, list_files
 
 from .item import Item, Options, bad_item, clean_name, encoding_of, not_text
 

@@ -1,0 +1,1 @@
+"""Bytes to pixels: pictures, video and the guarded decoder."""

@@ -1,0 +1,67 @@
+"""Runs a call in a helper process that can be killed.
+
+A thread cannot stop a decoder that is stuck, or survive one that crashes.
+"""
+
+import gc
+import multiprocessing
+import os
+import signal
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from ..errors import BadSample, DataError
+
+T = TypeVar("T")
+_helpers: dict[tuple[int, int], tuple[int, Any]] = {}  # one for each process and thread, kept between calls
+
+
+def call_guarded(function: Callable[..., T], arguments: tuple[Any, ...], seconds: float) -> T:
+    """Raises TimeoutError at the limit, and ChildProcessError if the helper dies."""
+    owner = (os.getpid(), threading.get_ident())
+    pid, pipe = _helpers.pop(owner) if owner in _helpers else _fork()
+    try:
+        pipe.send((function, arguments, seconds))
+        if not pipe.poll(seconds):
+            raise TimeoutError
+        failed, outcome = pipe.recv()
+    except BaseException as error:
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+        pipe.close()
+        if isinstance(error, EOFError | ConnectionError):
+            raise ChildProcessError from None
+        raise
+    _helpers[owner] = pid, pipe
+    if failed:
+        raise outcome
+    return outcome
+
+
+def _fork() -> tuple[int, Any]:
+    # `multiprocessing` refuses children to a DataLoader worker.
+    ours, theirs = multiprocessing.Pipe()
+    if pid := os.fork():
+        theirs.close()
+        return pid, ours
+    try:
+        ours.close()
+        gc.freeze()  # what came from the parent, GPU tensors included, must never be freed here
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_IGN)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        while True:
+            function, arguments, seconds = theirs.recv()  # ends when the parent does
+            signal.setitimer(signal.ITIMER_REAL, seconds + 5)  # in case the parent dies while this is stuck
+            try:
+                answer = False, function(*arguments)
+            except (BadSample, DataError) as error:
+                answer = True, error
+            except Exception:
+                answer = True, RuntimeError(f"in the decoding process:\n{traceback.format_exc()}")
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            theirs.send(answer)
+    finally:
+        os._exit(0)

@@ -1,0 +1,1 @@
+"""A sample to tensors, for each job."""

@@ -1,0 +1,90 @@
+"""Indexes and downloads. They live outside the data's folder, and one process builds each while the others wait."""
+
+import array
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from filelock import FileLock
+
+from ..errors import DataError
+from .paths import is_url, open_shard
+
+FORMAT = 1
+
+
+class Cache:
+    def __init__(self, folder: str | None) -> None:
+        usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "triptych"
+        for candidate in [folder] if folder else [usual, Path(tempfile.gettempdir()) / f"triptych-{os.getuid()}"]:
+            self.folder = Path(candidate).expanduser()
+            try:
+                self.folder.mkdir(parents=True, exist_ok=True)
+            except OSError:
+                continue
+            if os.access(self.folder, os.W_OK):
+                return
+        raise DataError(f"cannot write to {self.folder}: set data.cache_dir")
+
+    def entry(self, kind: str, identity: object, build: Callable[[Path], object]) -> Path:
+        """The file or folder for `identity`. `build` writes it under another name, so it is whole or absent."""
+        path = self.folder / f"{kind}-{hashlib.sha256(repr((FORMAT, identity)).encode()).hexdigest()[:24]}"
+        if not path.exists():
+            with FileLock(f"{path}.lock"):
+                if not path.exists():
+                    with tempfile.TemporaryDirectory(dir=self.folder, prefix="partial-") as scratch:
+                        build(Path(scratch) / "entry")
+                        (Path(scratch) / "entry").rename(path)
+        return path
+
+    def index(
+        self, kind: str, path: str, width: int, rows: Callable[[], Iterable[tuple[int, ...]]], *more: object
+    ) -> "Index":
+        """An index of a local file, built again when the file changes."""
+
+        def build(target: Path) -> None:
+            with target.open("wb") as file:
+                for row in rows():
+                    file.write(array.array("q", row))
+
+        return Index(self.entry(kind, (stamp(path), more), build), width)
+
+    def local_copy(self, path: str, tries: int) -> str:
+        if not is_url(path):
+            return path
+        with open_shard(path, tries) as source:
+            size = source.seek(0, os.SEEK_END)
+
+            def download(target: Path) -> None:
+                source.seek(0)
+                with target.open("wb") as file:
+                    shutil.copyfileobj(source, file)
+
+            return str(self.entry("download", (path.partition("?")[0], size), download))
+
+
+class Index:
+    """Rows of `width` integers in a file. They are read one at a time, so memory stays flat."""
+
+    def __init__(self, path: Path, width: int) -> None:
+        self.path, self.row_bytes = str(path), 8 * width
+        self.count = path.stat().st_size // self.row_bytes
+
+    def __getitem__(self, row: int) -> list[int]:
+        return array.array("q", read_range(self.path, row * self.row_bytes, self.row_bytes)).tolist()
+
+
+def stamp(path: str) -> tuple[str, int, int]:
+    status = os.stat(path)
+    return os.path.realpath(path), status.st_size, status.st_mtime_ns
+
+
+def read_range(path: str, start: int, length: int) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return os.pread(file.fileno(), length, start)
+    except OSError as error:
+        raise DataError(f"cannot read {path} any more ({error.strerror})") from None

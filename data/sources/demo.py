@@ -1,0 +1,133 @@
+"""`demo://NAME/SPLIT`: small data sets, drawn once into real files in the cache."""
+
+import io
+import json
+import random
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from ..errors import DataError
+from ..stream.shuffle import seeded
+from .cache import Cache
+from .writers import ArrowWriter, ShardWriter
+
+COLOURS = {
+    "red": (220, 40, 40), "green": (40, 170, 60), "blue": (50, 80, 230),
+    "yellow": (235, 215, 40), "purple": (150, 60, 190), "white": (240, 240, 240),
+}  # fmt: skip
+SHAPES = ("circle", "square", "triangle")
+PLACES = {"top left": (16, 16), "top right": (48, 16), "bottom left": (16, 48), "bottom right": (48, 48)}
+DIRECTIONS = ("left", "right", "up", "down")
+WORDS = [
+    "apple", "bank", "bell", "bird", "boat", "book", "bread", "cake", "chair", "city", "cloud", "coin", "door",
+    "dream", "drum", "exit", "farm", "fire", "fish", "flag", "fox", "frog", "game", "gate", "glass", "gold", "hand",
+    "hill", "horse", "hotel", "ice", "jazz", "key", "king", "lamp", "leaf", "lion", "map", "milk", "moon", "night",
+    "ocean", "open", "park", "piano", "queen", "rain", "river", "road", "salt", "ship", "shop", "snow", "star",
+    "sun", "taxi", "tree", "wind", "wolf", "zoo",
+]  # fmt: skip
+_SIDE, _VERSION = 64, 1
+
+
+def demo_path(name: str, cache: Cache) -> str:
+    kind, _, split = name.partition("/")
+    if kind not in _SETS or split not in ("train", "val"):
+        raise DataError(f"demo://{name} does not exist: use demo://NAME/train or /val, with one of {', '.join(_SETS)}")
+    write, counts, file = _SETS[kind]
+
+    def build(folder: Path) -> None:
+        folder.mkdir()
+        write(folder / file, counts[split == "val"], seeded(name))
+
+    return str(cache.entry(f"demo-{kind}-{split}", (_VERSION, counts), build) / file)
+
+
+def _draw_shape(image: Image.Image, shape: str, colour: tuple[int, ...], x: float, y: float, radius: float) -> None:
+    pen, box = ImageDraw.Draw(image), (x - radius, y - radius, x + radius, y + radius)
+    if shape == "triangle":
+        pen.polygon([(x, y - radius), (x - radius, y + radius), (x + radius, y + radius)], colour)
+    else:
+        (pen.ellipse if shape == "circle" else pen.rectangle)(box, colour)
+
+
+def _colour(rng: random.Random, low: int, high: int) -> tuple[int, ...]:
+    return tuple(rng.randint(low, high) for _ in range(3))
+
+
+def _encode(image: Image.Image) -> bytes:
+    image.save(buffer := io.BytesIO(), "JPEG", quality=92)
+    return buffer.getvalue()
+
+
+def _write_shapes(folder: Path, count: int, rng: random.Random) -> None:
+    """One of 72 captions: a colour, a shape and a corner."""
+    with ShardWriter(folder, 1000) as shards:
+        for index in range(count):
+            colour, shape, place = rng.choice(list(COLOURS)), rng.choice(SHAPES), rng.choice(list(PLACES))
+            image = Image.new("RGB", (_SIDE, _SIDE), _colour(rng, 0, 50))
+            x, y = (centre + rng.uniform(-2, 2) for centre in PLACES[place])
+            _draw_shape(image, shape, COLOURS[colour], x, y, rng.uniform(10, 13))
+            shards.write(f"{index:06d}", {"jpg": _encode(image), "txt": f"a {colour} {shape} at the {place}".encode()})
+
+
+def _write_words(path: Path, count: int, rng: random.Random) -> None:
+    """Three unrelated words, one a line, so that only the picture can tell a masked one."""
+    fonts = [ImageFont.load_default(size) for size in (14, 15, 16)]
+    with ArrowWriter(path, "demo") as table:
+        for index in range(count):
+            dark = rng.random() < 0.5
+            back, front = ((0, 110), (170, 255)) if dark else ((145, 255), (0, 85))
+            patches = np.array([[_colour(rng, *back) for _ in range(3)] for _ in range(3)], dtype=np.uint8)
+            image = Image.fromarray(patches).resize((_SIDE, _SIDE), Image.Resampling.BICUBIC)
+            _draw_shape(
+                image,
+                rng.choice(SHAPES),
+                _colour(rng, *back),
+                rng.uniform(0, 64),
+                rng.uniform(0, 64),
+                rng.uniform(8, 20),
+            )
+            words = rng.sample(WORDS, 3)
+            for line, word in enumerate(words):
+                font = rng.choice(fonts)
+                corner = (rng.uniform(3, max(3, 61 - font.getlength(word))), 3 + 19 * line + rng.uniform(-2, 2))
+                ImageDraw.Draw(image).text(corner, word, _colour(rng, *front), font)
+            table.write(f"{index:06d}", _encode(image), [" ".join(words)])
+
+
+def _write_motion(path: Path, count: int, rng: random.Random) -> None:
+    """A shape crosses the picture while it hops at random on the other axis.
+
+    It visits every row and every column once, so only the order of the frames shows its direction.
+    """
+    import av
+
+    side, steady, rows = 32, [5.5 + 3 * frame for frame in range(8)], []
+    for index in range(count):
+        direction, shape, colour = rng.choice(DIRECTIONS), rng.choice(SHAPES), rng.choice(list(COLOURS.values()))
+        background, radius = _colour(rng, 0, 50), rng.uniform(4, 5.5)
+        along, across = steady[:: -1 if direction in ("left", "up") else 1], rng.sample(steady, len(steady))
+        with av.open(str(path.parent / f"{index:05d}.mp4"), "w") as container:
+            stream = container.add_stream("mpeg4", rate=4, width=side, height=side, bit_rate=200_000)
+            for x, y in (
+                zip(along, across, strict=True) if direction in ("left", "right") else zip(across, along, strict=True)
+            ):
+                frame = Image.new("RGB", (side, side), background)
+                _draw_shape(frame, shape, colour, x, y, radius)
+                container.mux(stream.encode(av.VideoFrame.from_image(frame)))
+            container.mux(stream.encode())
+        turns = [
+            {"from": "human", "value": "<video>\nWhich way does the shape move?"},
+            {"from": "gpt", "value": direction},
+        ]
+        rows.append(json.dumps({"video": f"{index:05d}.mp4", "conversations": turns}) + "\n")
+    path.write_text("".join(rows))
+
+
+_SETS: dict[str, tuple[Callable[[Path, int, random.Random], None], tuple[int, int], str]] = {
+    "shapes": (_write_shapes, (4000, 200), "shards"),
+    "words": (_write_words, (12000, 1000), "words.arrow"),
+    "motion": (_write_motion, (2000, 200), "motion.jsonl"),
+}

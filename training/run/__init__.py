@@ -1,0 +1,1 @@
+"""The run folder: checkpoints, export, metrics, and what the launcher asked for."""

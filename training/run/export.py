@@ -1,0 +1,88 @@
+"""A checkpoint to a plain model folder with a model card. One process does this, from the files alone."""
+
+import json
+import logging
+import shutil
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ..errors import RunError
+from ..protocols import Model
+from .checkpoints import Checkpoint
+from .records import read_metrics
+
+FORMAT = 1
+log = logging.getLogger("triptych")
+
+
+def export(model: Model, checkpoint: Checkpoint, folder: str | Path | None = None) -> Path:
+    """Load a checkpoint's weights into a fresh, unsharded `model` and write `folder` (default: `export/`)."""
+    run = checkpoint.path.resolve().parent.parent
+    folder = Path(folder or run / "export").expanduser().resolve()
+    if folder.exists() and not (folder / "triptych.json").exists() and (folder.is_file() or any(folder.iterdir())):
+        raise RunError(f"{folder} is not empty and is not an earlier export: choose another folder")
+    checkpoint.load_weights(model.float())
+    partial, old = (folder.with_name(f".{folder.name}.{suffix}") for suffix in ("partial", "old"))
+    for leftover in (partial, old):
+        shutil.rmtree(leftover, ignore_errors=True)
+    try:
+        partial.mkdir(parents=True)
+        model.eval().export(partial)
+        about = {"format": FORMAT, "step": checkpoint.state["step"], "config": checkpoint.state["config"]}
+        (partial / "triptych.json").write_text(json.dumps(about, indent=1))
+        (partial / "README.md").write_text(_model_card(checkpoint, run, model.usage()), encoding="utf-8")
+    except OSError as error:
+        shutil.rmtree(partial, ignore_errors=True)
+        raise RunError(f"could not write {folder}: {error}") from None
+    if folder.exists():
+        folder.rename(old)
+    partial.rename(folder)
+    shutil.rmtree(old, ignore_errors=True)
+    log.info("exported step %d to %s", checkpoint.state["step"], folder)
+    return folder
+
+
+def exported_config(folder: Path) -> dict[str, Any] | None:
+    """The config that trained an export, or None for a folder from elsewhere."""
+    path = folder / "triptych.json"
+    if not path.is_file():
+        return None
+    try:
+        about = json.loads(path.read_bytes())
+        version, config = about["format"], about["config"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise RunError(f"{path} is damaged: {error!r}") from None
+    if version > FORMAT:
+        raise RunError(f"{folder} has format {version}, and this release reads up to {FORMAT}: upgrade Triptych")
+    return config
+
+
+def _model_card(checkpoint: Checkpoint, run: Path, usage: str) -> str:
+    config, step = checkpoint.state["config"], checkpoint.state["step"]
+    validated = [row for row in read_metrics(run / "metrics.jsonl", step) if "val/loss" in row]
+    figures = validated[-1] if validated else {"step": step, **checkpoint.state["metrics"]}
+    table = [
+        f"| {name} | {value:.4g} |"
+        for name, value in figures.items()
+        if name != "step" and "val/" in name and value is not None
+    ]
+    sources = [
+        f"- {split}: `{source['path']}`" + (f" (weight {source['weight']})" if source["weight"] else "")
+        for split in ("train", "val")
+        for source in config["data"][split]
+    ]
+    sections = [
+        f"---\ntags: [triptych, {config['task']}]\n---",
+        f"# {Path(config['output_dir']).name}",
+        f"Trained for {step} steps with Triptych's `train_{config['task']}.py`.",
+        f"## Use\n\n```python\n{usage}\n```",
+        "## Data\n\n" + "\n".join(sources),
+        "## Metrics",
+        "\n".join([f"At step {figures['step']}:\n", "| Metric | Value |", "|---|---|", *table])
+        if table
+        else "Not validated.",
+        f"## Config\n\n```yaml\n{yaml.safe_dump(config, sort_keys=False, allow_unicode=True)}```",
+    ]
+    return "\n\n".join(sections) + "\n"
