@@ -35,6 +35,9 @@ class SourceConfig:
     text_field: str | None = None  # The field with the caption; `json.title` looks inside `json`.
     label_field: str | None = None  # The field with the class label.
     conversation_field: str | None = None  # The field with the turns.
+    question_field: str | None = None  # The field with the question.
+    answer_field: str | None = None  # The field with the answer, or with several references.
+    ignore_fields: list[str] = field(default_factory=list)  # Fields that are left unused on purpose.
 
 
 @dataclass

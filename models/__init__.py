@@ -3,7 +3,7 @@
 from .mlm.build import build_image_bert, load_mlm, load_text_tokenizer
 from .mlm.settings import MLMConfig, MLMLoss
 from .mlm.task import MLMTask
-from .task import ModelError, Task, Term
+from .task import ModelError, Task, Term, frozen
 from .tokenizer.settings import TokenizerConfig, TokenizerLoss, TokenizerMetrics
 from .tokenizer.storage import load_visual_tokenizer
 from .tokenizer.task import TokenizerTask
@@ -28,6 +28,7 @@ __all__ = [
     "VLMMetrics",
     "VLMTask",
     "build_image_bert",
+    "frozen",
     "load_mlm",
     "load_processor",
     "load_text_tokenizer",
