@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from ..errors import DataError
 from ..settings import DataConfig, SourceConfig
 from .annotations import JSON_SUFFIXES, open_annotations
+from .arrow import open_arrow
 from .base import Opening, Shard, Source
 from .cache import Cache
 from .folder import MEDIA_SUFFIXES, open_folders
 from .hub import open_dataset
 from .paths import file_name, has_suffix, is_url, list_files, localise
-from .tables import open_arrow
 from .tar import TAR_SUFFIXES, open_tars
 
 

@@ -10,10 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 from ..errors import DataError
 from .annotations import JSON_SUFFIXES, AnnotationShard, StreamedLines
+from .arrow import ArrowShard
 from .base import Opening, Shard
+from .parquet import ParquetShard
 from .paths import expand, file_name, has_suffix, is_url, localise
 from .remote import with_retries
-from .tables import ArrowShard, ParquetShard, of_split
+from .splits import of_split
 from .tar import TAR_SUFFIXES, open_tars
 
 _KINDS = ((".parquet",), TAR_SUFFIXES, (".arrow",), JSON_SUFFIXES)

@@ -1,0 +1,72 @@
+"""Arrow files, memory-mapped and read by position."""
+
+import bisect
+import itertools
+import posixpath
+from typing import Any
+
+import pyarrow as pa
+
+from ..errors import BadSample, DataError
+from ..sample import Sample, row_key
+from .base import Opening, Shard
+from .paths import expand, file_name
+from .splits import of_split
+
+
+class ArrowShard(Shard):
+    """An IPC file or stream. Only the drawn row is ever copied out of the mapping."""
+
+    def __init__(self, path: str, local: str) -> None:
+        self.path, self.local = path, local
+        self._reader: Any = None
+        self._held: tuple[int, Any] = (-1, None)
+        try:
+            before = pa.total_allocated_bytes()
+            sizes = [self._batch(index).num_rows for index in range(self._open())]
+            # A compressed batch is unpacked whole, which only pays when its rows are read in order.
+            self.seekable = pa.total_allocated_bytes() - before < 1 << 20
+        except (pa.ArrowException, OSError) as error:
+            raise DataError(f"{path} is not a whole Arrow IPC file or stream ({error})") from None
+        self.starts = [0, *itertools.accumulate(sizes)]
+        self.count = self.starts[-1]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_reader": None, "_held": (-1, None)}
+
+    def get(self, row: int) -> Sample:
+        index = bisect.bisect_right(self.starts, row) - 1
+        return table_sample(self._batch(index).slice(row - self.starts[index], 1), self.path, row)
+
+    def _open(self) -> int:
+        mapped = pa.memory_map(self.local)
+        is_file = mapped.read(6) == b"ARROW1"
+        mapped.seek(0)
+        self._reader = pa.ipc.open_file(mapped) if is_file else list(pa.ipc.open_stream(mapped))
+        return self._reader.num_record_batches if is_file else len(self._reader)
+
+    def _batch(self, index: int) -> Any:
+        if self._reader is None:
+            self._open()
+        if self._held[0] != index:
+            self._held = index, self._reader[index] if isinstance(self._reader, list) else self._reader.get_batch(index)
+        return self._held[1]
+
+
+def open_arrow(opening: Opening) -> list[Shard]:
+    tries = opening.limits.network_tries
+    paths = []
+    for pattern in opening.paths:
+        found = expand([pattern], (".arrow",), tries)
+        paths += found if pattern.endswith(".arrow") and not opening.config.split else of_split(found, pattern, opening)
+    return [ArrowShard(path, opening.cache.local_copy(path, tries)) for path in paths]
+
+
+def table_sample(one_row: Any, path: str, row: int) -> Sample:
+    sample = Sample(f"{file_name(path)}:{row}", {}, f"{path} row {row}", posixpath.dirname(path))
+    try:
+        sample.fields = one_row.to_pylist()[0]
+    except (UnicodeError, OverflowError) as error:
+        sample.error = BadSample("bad_row", f"a value cannot be read ({error})")
+    sample.key = row_key(sample.fields, sample.key)
+    return sample
