@@ -1,18 +1,17 @@
-"""From gradients to new weights: loss scaling, clipping, fused AdamW, the schedule and the weight average.
+"""From gradients to new weights: loss scaling, clipping, fused AdamW and the schedule.
 
 Nothing here reads a value back from the device. A non-finite step is skipped inside the fused kernel.
 """
 
 import math
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import nn
 
 from .errors import RunError
-from .parallel import local, whole
+from .parallel import whole
 from .protocols import Model
 from .settings import OptimizerConfig
 
@@ -111,45 +110,3 @@ class Optimizers:
                     }
                 state |= {f"{prefix}.{key}": value for key, value in optimizer.state.get(parameter, {}).items()}
         return state
-
-
-class Average:
-    """An exponential moving average of the trained weights, adversaries left out."""
-
-    def __init__(self, model: Model, decay: float) -> None:
-        self.decay = decay
-        self.live = {
-            name: parameter
-            for name, parameter in model.named_parameters()
-            if decay and parameter.requires_grad and model.part_of(name) not in model.adversaries
-        }
-        self.shadow = {name: parameter.detach().clone() for name, parameter in self.live.items()}
-
-    @torch.no_grad()
-    def update(self, step: int, replaced: dict[str, torch.Tensor]) -> None:
-        """`replaced` marks rows that were set, not trained: their history no longer applies."""
-        if not self.live:
-            return
-        decay = min(self.decay, (1 + step) / (10 + step))
-        shadows, weights = ([local(tensor) for tensor in side.values()] for side in (self.shadow, self.live))
-        torch._foreach_lerp_(shadows, weights, 1 - decay)
-        for name in replaced.keys() & self.live.keys():
-            self.shadow[name].copy_(torch.where(replaced[name], self.live[name], self.shadow[name]))
-
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        self._swap()
-        try:
-            yield
-        finally:
-            self._swap()
-
-    @torch.no_grad()
-    def _swap(self) -> None:
-        for name, parameter in self.live.items():
-            held = parameter.detach().clone()
-            parameter.copy_(self.shadow[name])
-            self.shadow[name].copy_(held)
-
-    def tensors(self) -> dict[str, torch.Tensor]:
-        return {f"ema.{name}": value for name, value in self.shadow.items()}

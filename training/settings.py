@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, ClassVar, Literal
 
 from .errors import RunError
+from .run.settings import CheckpointConfig, LogConfig
 
 Positive = Annotated[int, (1, None)]
 Count = Annotated[int, (0, None)]
@@ -56,26 +57,11 @@ class OptimizerConfig:
 
 
 @dataclass
-class CheckpointConfig:
-    every: Count = 1000  # Steps between saves; 0 saves only at the end and on a signal.
-    keep: Positive = 2  # How many of the newest checkpoints stay.
-    best: str | None = None  # Also keep the best checkpoint by this validation metric, such as `val/loss`.
-    best_mode: Literal["min", "max"] = "min"  # Whether lower or higher is better.
-
-
-@dataclass
 class EvalConfig:
     every: Count = 1000  # Steps between validations; 0 validates only at the start and the end.
     max_samples: Positive | None = None  # Read at most this many rows, shared equally among the sources.
     batch_size: Positive | None = None  # Samples a validation batch. Null: `train.micro_batch_size`.
     generate_samples: Count = 16  # How many samples get generated answers (VLM) and a place in `samples/`.
-
-
-@dataclass
-class LogConfig:
-    every: Positive = 10  # Steps between lines of `metrics.jsonl`.
-    wandb: Literal["disabled", "offline", "online"] = "disabled"  # Only `online` asks for a login.
-    project: str = "triptych"  # The wandb project.
 
 
 @dataclass

@@ -5,8 +5,9 @@ from collections.abc import Collection
 
 import torch
 
+from .ema import EMA
 from .errors import RunError
-from .optimizers import Average, Optimizers, freeze, schedule
+from .optimizers import Optimizers, freeze, schedule
 from .parallel import Parallel
 from .protocols import Batch, Model, to_device
 from .ranks import Ranks
@@ -24,7 +25,11 @@ class Stepper:
         self.model, self.config, self.ranks, self.steps = model, config, ranks, steps
         self.parallel = Parallel(model, layout, ranks)
         self.optimizers = Optimizers(model, config.optimizer, ranks.device, layout.precision == "fp16")
-        self.average = Average(model, config.train.ema)
+        self.ema = EMA(model, config.train.ema)
+
+    @property
+    def average(self) -> EMA:
+        return self.ema
 
     def step(self, step: int, batches: list[Batch]) -> tuple[Tally, dict[str, float]]:
         """Returns the loss terms and the global batch's counts."""
@@ -45,7 +50,7 @@ class Stepper:
                 (loss * self.optimizers.scale * self.ranks.size).backward()
             tally.add(terms, batch)
         self.optimizers.step(schedule(self.config.optimizer, step, self.steps))
-        self.average.update(step, self.model.after_step())
+        self.ema.update(step, self.model.after_step())
         return tally, counts
 
     def stop_if_diverged(self) -> None:
@@ -57,12 +62,12 @@ class Stepper:
             )
 
     def tensors(self, stored: Collection[str] = ()) -> dict[str, torch.Tensor]:
-        return model_tensors(self.model) | self.optimizers.tensors(stored) | self.average.tensors()
+        return model_tensors(self.model) | self.optimizers.tensors(stored) | self.ema.tensors()
 
     def start_from(self, checkpoint: Checkpoint) -> None:
         """Earlier weights, and nothing else."""
         checkpoint.load_weights(self.model, strict=False)
-        self.average = Average(self.model, self.config.train.ema)
+        self.ema = EMA(self.model, self.config.train.ema)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         stored = stored_shapes(checkpoint.path)
@@ -72,7 +77,7 @@ class Stepper:
             raise RunError(f"{checkpoint.path} does not fit this model: {', '.join(misfits[:8])}")
         load_tensors(weights, checkpoint.path, self.ranks.host)
         # What an edit added (an average, a thawed part, a loss scale) starts fresh from these weights.
-        self.average = Average(self.model, self.config.train.ema)
+        self.ema = EMA(self.model, self.config.train.ema)
         rest = {key: tensor for key, tensor in self.tensors(stored).items() if key in stored and key not in weights}
         load_tensors(rest, checkpoint.path, self.ranks.host)
 
