@@ -11,6 +11,7 @@ from .settings import SourceConfig
 
 IMAGE_TYPES = ("jpg", "jpeg", "png", "webp", "bmp", "tif", "tiff", "ppm", "avif", "gif")
 VIDEO_TYPES = ("mp4", "webm", "mkv", "avi", "mov", "m4v")
+_TEXT_MEMBERS = ("txt", "text", "caption", "cls")
 _CONVENTIONS = {
     "image": (*IMAGE_TYPES, "image", "images", "img"),
     "video": (*VIDEO_TYPES, "video", "videos"),
@@ -32,6 +33,7 @@ class Sample:
     source: str = ""
     config: SourceConfig = field(default_factory=lambda: SourceConfig(""))
     place: tuple[int, int] = (0, 0)  # shard and row: unlike the key, always unique
+    class_names: dict[str, list[str]] = field(default_factory=dict)  # for a field of class numbers, as its file says
 
     @cached_property
     def row(self) -> dict[str, Any]:
@@ -51,6 +53,10 @@ class Sample:
         else:
             inner_plain = inner
         return inner_plain | {f"json.{name}": value for name, value in inner.items()} | row
+
+    def own_fields(self) -> dict[str, Any]:
+        """The row for a task's own use: `row` without the bytes of its media, and with its text members as text."""
+        return {name: _without_media(name, value) for name, value in self.row.items() if not _is_media(name, value)}
 
     def find(self, kind: str) -> Any:
         """The value of the `image`, `video`, `text`, `label` or `conversation` field, or None."""
@@ -119,6 +125,18 @@ class Sample:
     def _names_members(inner: dict[str, Any], row: dict[str, Any]) -> bool:
         paths = [inner[name] for name in ("image", "images") if isinstance(inner.get(name), list)]
         return len(paths) == 1 and len(paths[0]) > 1 and all(_member(row, str(path)) for path in paths[0])
+
+
+def _is_media(name: str, value: Any) -> bool:
+    return isinstance(value, bytes) and name.rpartition(".")[2] not in _TEXT_MEMBERS
+
+
+def _without_media(name: str, value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_media(key, item) for key, item in value.items() if not _is_media(key, item)}
+    if isinstance(value, list):
+        return [_without_media(name, item) for item in value if not _is_media(name, item)]
+    return as_text(value) if isinstance(value, bytes) else value
 
 
 def _member(row: dict[str, Any], path: str) -> Any:

@@ -2,12 +2,12 @@
 
 import math
 import re
-from dataclasses import dataclass, field
 from typing import Any
 
 from ...errors import BadSample
 from ...media.images import looks_like_picture
 from ...sample import IMAGE_TYPES, Sample, as_text, is_missing, parse_json
+from .conversation import Conversation, Media, Turn, media_of
 
 _ROLES = {
     "human": "user",
@@ -21,38 +21,7 @@ _ROLES = {
 _PLACEHOLDER = re.compile(r"\n?<(image|video)>\s*\Z|<(image|video)>\n?")
 
 
-@dataclass
-class Media:
-    kind: str  # "image" or "video"
-    value: Any = None  # a path, bytes or frames; None until a placeholder is matched with the row's media
-    start: float | None = None
-    end: float | None = None
-    loaded: Any = None  # what the recipe decoded
-
-
-@dataclass
-class Turn:
-    role: str
-    parts: list[str | Media]
-
-    @property
-    def text(self) -> str:
-        return "".join(part for part in self.parts if isinstance(part, str))
-
-
-@dataclass
-class Conversation:
-    turns: list[Turn]  # from a user's to the assistant's last
-    system: str | None = None
-    captions: list[str] = field(default_factory=list)  # for a caption row, whose prompt and answer the recipe fills in
-    is_qa: bool = False  # in VideoChat's dialect, where an empty question asks for a caption
-
-
-def media_of(turns: list[Turn]) -> list[Media]:
-    return [part for turn in turns for part in turn.parts if isinstance(part, Media)]
-
-
-def read_conversation(sample: Sample) -> Conversation:
+def read_conversation(sample: Sample, needs_answer: bool = True) -> Conversation:
     entries, media = sample.find("conversation"), _row_media(sample)
     if entries is None:
         if not (captions := sample.captions()):
