@@ -1,11 +1,13 @@
 """Train a BERT that reads the picture: `accelerate launch train_mlm.py CONFIG [key=value ...]`."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import ClassVar
 
 from data import MLMData, MLMRecipe, Stream, text_corpus
 from models import MLMConfig, MLMLoss, MLMTask, build_image_bert, load_text_tokenizer
-from training import RunConfig, RunError, command, fit, load_config, start_run
+from tools.trained import mlm as trained
+from training import Job, RunConfig, RunError, command
 
 VOCABULARY_ROWS = 200_000  # of each source, when a vocabulary is made from the training text
 
@@ -35,16 +37,20 @@ def build_model(config: Config, recipe: MLMRecipe) -> MLMTask:
     return MLMTask(bert, recipe.tokenizer, config.loss)
 
 
+JOB = Job(
+    name=Path(__file__).stem,  # so a copy of this file is another job
+    config_class=Config,
+    build_recipe=build_recipe,
+    build_model=build_model,
+    stream_class=Stream,
+    open_export=trained.open_export,
+    recognises=trained.recognises,
+    generate=trained.generate,
+)
+
+
 def main() -> None:
-    config = load_config(Config)
-    with start_run(config) as run:
-        with run.ranks.one_per_node_first():
-            recipe = build_recipe(config)
-            stream = Stream(config.data, recipe, **run.stream_options())
-            model = build_model(config, recipe)
-        fit(run, model, stream)
-        del model
-        run.finish(lambda: build_model(config, recipe))
+    JOB.train()
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
 """Train a VQ image tokenizer: `accelerate launch train_tokenizer.py CONFIG [key=value ...]`."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import ClassVar
 
 from data import Stream, TokenizerData, TokenizerRecipe
 from models import TokenizerConfig, TokenizerLoss, TokenizerMetrics, TokenizerTask
-from training import RunConfig, RunError, command, fit, load_config, start_run
+from tools.trained import tokenizer as trained
+from training import Job, RunConfig, RunError, command
 
 
 @dataclass
@@ -37,16 +39,20 @@ def build_model(config: Config, recipe: TokenizerRecipe) -> TokenizerTask:
     return TokenizerTask(config.model, config.loss, config.metrics)
 
 
+JOB = Job(
+    name=Path(__file__).stem,  # so a copy of this file is another job
+    config_class=Config,
+    build_recipe=build_recipe,
+    build_model=build_model,
+    stream_class=Stream,
+    open_export=trained.open_export,
+    recognises=trained.recognises,
+    generate=trained.generate,
+)
+
+
 def main() -> None:
-    config = load_config(Config)
-    with start_run(config) as run:
-        with run.ranks.one_per_node_first():
-            recipe = build_recipe(config)
-            stream = Stream(config.data, recipe, **run.stream_options())
-            model = build_model(config, recipe)
-        fit(run, model, stream)
-        del model
-        run.finish(lambda: build_model(config, recipe))
+    JOB.train()
 
 
 if __name__ == "__main__":

@@ -5,11 +5,14 @@ training/step.py.
 """
 
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import ClassVar
 
 from data import Stream, VLMData, VLMRecipe
 from models import VLMConfig, VLMLoss, VLMMetrics, VLMTask, load_processor
-from training import RunConfig, command, fit, load_config, start_run
+from tools.trained import vlm as trained
+from training import Job, RunConfig, command
 
 
 @dataclass
@@ -31,16 +34,25 @@ def build_model(config: Config, recipe: VLMRecipe, task: type[VLMTask] = VLMTask
     return task(config.model, config.loss, config.metrics, recipe.processor, recipe.chat.stop_id)
 
 
+JOB = Job(
+    name=Path(__file__).stem,  # so a copy of this file is another job
+    config_class=Config,
+    build_recipe=build_recipe,
+    build_model=build_model,
+    stream_class=Stream,
+    open_export=trained.open_export,
+    recognises=trained.recognises,
+    generate=trained.generate,
+)
+
+
+def job_with(task: type[VLMTask]) -> Job:
+    """This job with a subclass of the task, under that class's name."""
+    return JOB if task is VLMTask else JOB.fork(task.__name__, build_model=partial(build_model, task=task))
+
+
 def main(task: type[VLMTask] = VLMTask) -> None:
-    config = load_config(Config)
-    with start_run(config) as run:
-        with run.ranks.one_per_node_first():
-            recipe = build_recipe(config)
-            stream = Stream(config.data, recipe, **run.stream_options())  # tries every source before any weights load
-            model = build_model(config, recipe, task)
-        fit(run, model, stream)
-        del model
-        run.finish(lambda: build_model(config, recipe, task))
+    job_with(task).train()
 
 
 if __name__ == "__main__":

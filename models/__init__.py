@@ -3,7 +3,7 @@
 from .mlm.build import build_image_bert, load_mlm, load_text_tokenizer
 from .mlm.settings import MLMConfig, MLMLoss
 from .mlm.task import MLMTask
-from .task import ModelError, Task, Term, frozen
+from .task import EDITABLE, ModelError, Task, Term, frozen, shown
 from .tokenizer.settings import TokenizerConfig, TokenizerLoss, TokenizerMetrics
 from .tokenizer.storage import load_visual_tokenizer
 from .tokenizer.task import TokenizerTask
@@ -13,6 +13,7 @@ from .vlm.settings import VLMConfig, VLMLoss
 from .vlm.task import VLMTask
 
 __all__ = [
+    "EDITABLE",
     "MLMConfig",
     "MLMLoss",
     "MLMTask",
@@ -34,4 +35,5 @@ __all__ = [
     "load_text_tokenizer",
     "load_visual_tokenizer",
     "load_vlm",
+    "shown",
 ]

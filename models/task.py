@@ -117,7 +117,7 @@ class Task(nn.Module):
         return self.forward(batch), {}
 
     def summarize(self, records: list[Record]) -> dict[str, float]:
-        """Figures for the whole validation set. `record["shown"]` of a batch's samples are within the display limit."""
+        """Figures for the whole validation set. `shown` picks the samples within `eval.generate_samples`."""
         return {}
 
     def draw(self, records: list[Record], path: Path) -> None:
@@ -147,4 +147,8 @@ class Task(nn.Module):
 
 def shown(records: list[Record], name: str) -> list[Any]:
     """The per-sample entries under `name`, for the samples within the display limit."""
-    return [entry for record in records for entry in record.get(name, [])[: record["shown"]]]
+    entries = []
+    for record in records:
+        listed = record.get(name, [])
+        entries += [listed[index] for index in record.get("chosen", range(record["shown"])) if index < len(listed)]
+    return entries

@@ -36,7 +36,7 @@ def main() -> None:
 
     ranks = Ranks()
     with ranks.one_per_node_first():
-        config, recipe, model = open_trained(arguments.model, [*whole_set, *chosen, *overrides])
+        config, recipe, model = open_trained(arguments.model, [*whole_set, *chosen, *overrides], arguments.job)
         config.data.train = [source for source in config.data.train if source.holdout]
         stream = Stream(config.data, recipe, seed=config.seed, batch_size=1, rank=ranks.rank, world_size=ranks.size)
     if not stream.validates:

@@ -1,11 +1,10 @@
 """Write a checkpoint as a plain model folder with a model card, and optionally push it to the Hub."""
 
 from training import RunError, command
-from training.config import build_config
 from training.run.checkpoints import find_checkpoint
 from training.run.export import export
 
-from .jobs import parser_for, script_of, split_overrides
+from .jobs import job_of, parser_for, split_overrides
 
 
 def main() -> None:
@@ -28,9 +27,9 @@ def main() -> None:
     checkpoint = find_checkpoint(arguments.checkpoint)
     if checkpoint is None:
         raise RunError(f"{arguments.checkpoint} is neither a checkpoint nor a run folder that has one")
-    script = script_of(checkpoint.state["config"]["task"])
-    config = build_config(script.Config, checkpoint.state["config"], overrides)
-    folder = export(script.build_model(config, script.build_recipe(config)), checkpoint, *outputs)
+    job = job_of(checkpoint.state["config"], arguments.job, arguments.checkpoint)
+    config = job.config_from(checkpoint.state["config"], overrides)
+    folder = export(job.build(config).model, checkpoint, *outputs)
     if arguments.push:
         from huggingface_hub import HfApi
 

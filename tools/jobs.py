@@ -1,115 +1,176 @@
-"""Finds the training script behind a config or a trained model, so that the tools run the very same code."""
+"""Finds the Job behind a config or a trained model, so that the tools run the very same code as training.
+
+A fork's job comes only from `--job FILE`. The name that a run recorded is compared, and never imported.
+"""
 
 import argparse
-import dataclasses
+import functools
 import importlib
-import json
+import importlib.util
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import Any
 
-from data import MLMRecipe
-from models import MLMTask, TokenizerConfig, load_mlm, load_visual_tokenizer
-from training import RunError, load_config
-from training.config import build_config, read_config
+from training import Job, RunError, Trained
+from training.config import read_config
 from training.run.checkpoints import find_checkpoint
 from training.run.export import exported_config
 
-TASKS = ("vlm", "tokenizer", "mlm")
+TREE = Path(__file__).resolve().parent.parent
+SCRIPTS = ("train_vlm", "train_tokenizer", "train_mlm")
 
 
-class Trained(NamedTuple):
-    config: Any
-    recipe: Any
-    model: Any  # a models.Task in eval mode, on the CPU
-
-
-def script_of(task: str) -> Any:
-    if task not in TASKS:
-        raise RunError(f"task must be one of {', '.join(TASKS)}, not {task!r}")
-    return importlib.import_module(f"train_{task}")
+def shipped_jobs() -> list[Job]:
+    return [importlib.import_module(script).JOB for script in SCRIPTS]
 
 
 def parser_for(name: str, description: str | None) -> argparse.ArgumentParser:
+    """A tool's parser. Its `job` is the Job of `--job`, or None."""
     program = f"triptych {name}" if "triptych" in sys.modules else f"python -m tools.{name}"
-    return argparse.ArgumentParser(
+    parser = argparse.ArgumentParser(
         program, description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
+    parser.add_argument("--job", action=_LoadJob, metavar="FILE", help="the Python file of a fork's job")
+    return parser
+
+
+class _LoadJob(argparse.Action):
+    """As a `type`, argparse would replace the file's own errors with "invalid value"."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, file: Any, option_string: Any = None) -> None:
+        namespace.job = load_job(file)
 
 
 def split_overrides(words: Sequence[str]) -> tuple[list[str], list[str]]:
     """Paths, and `key=value` overrides."""
-    is_override = [("=" in word and "/" not in word.partition("=")[0] and not Path(word).exists()) for word in words]
-    return tuple(
-        [word for word, flag in zip(words, is_override, strict=True) if flag == wanted] for wanted in (False, True)
-    )  # type: ignore[return-value]
+    paths: list[str] = []
+    overrides: list[str] = []
+    for word in words:
+        key, equals, _ = word.partition("=")
+        is_override = equals and "/" not in key and not os.path.exists(word)
+        (overrides if is_override else paths).append(word)
+    return paths, overrides
 
 
-def open_config(path: str, overrides: Sequence[str]) -> tuple[Any, Any]:
-    """The script and its config. A file with no `task` key goes to the one script whose keys it fits."""
-    task = read_config(path).get("task")
+def load_job(file: str) -> Job:
+    """The `JOB` of a Python file, or the job of the one task class that it would pass to `train_vlm.main`."""
+    path = next((path for path in (Path(file).expanduser(), TREE / file) if path.is_file()), None)
+    if path is None or path.suffix != ".py":
+        raise RunError(f"--job: {file} is not a Python file")
+    module = _import_file(path.resolve())
+    if isinstance(job := getattr(module, "JOB", None), Job):
+        return job
+    import train_vlm
+
+    own_classes = [value for value in vars(module).values() if getattr(value, "__module__", None) == module.__name__]
+    tasks = [value for value in own_classes if isinstance(value, type) and issubclass(value, train_vlm.VLMTask)]
+    if len(tasks) != 1:
+        raise RunError(f"--job: {file} must set JOB to a training.Job, or define exactly one subclass of VLMTask")
+    return train_vlm.job_with(tasks[0])
+
+
+@functools.cache
+def _import_file(path: Path) -> ModuleType:
+    spec: Any = importlib.util.spec_from_file_location(f"triptych_job_{path.stem}", path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.parent))  # it may import its neighbours, as it can when it is run
+    spec.loader.exec_module(module)
+    return module
+
+
+def job_of(values: dict[str, Any], given: Job | None, origin: object) -> Job:
+    """The job for a recorded config: the one given, which must be the one recorded, or else a shipped one."""
+    task, recorded = values.get("task"), values.get("job")
+    for job in [given] if given else shipped_jobs():
+        if task in (None, job.config_class.task) and recorded in (None, job.name):
+            return job
+    name = recorded or task
+    if given:
+        raise RunError(f"{origin} belongs to the job {name!r}, and --job gives {given.name!r}")
+    raise RunError(f"{origin} belongs to the job {name!r}: pass the file of that job as --job FILE")
+
+
+def open_config(path: str, overrides: Sequence[str], job: Job | None = None) -> tuple[Job, Any]:
+    """The job and its config. A file with no `task` key goes to the one shipped job whose keys it fits."""
+    values = read_config(path)
+    if job or values.get("task") or values.get("job"):
+        job = job_of(values, job, path)
+        return job, job.load_config([path, *overrides])
     fitting, problems = [], []
-    for script in map(script_of, [task] if task else TASKS):
+    for candidate in shipped_jobs():
         try:
-            fitting.append((script, load_config(script.Config, [path, *overrides])))
+            fitting.append((candidate, candidate.load_config([path, *overrides])))
         except ValueError as error:
-            if task:
-                raise
-            problems.append(f"\n  as {script.Config.task}: {error}")
+            problems.append(f"\n  as {candidate.config_class.task}: {error}")
     if len(fitting) != 1:
+        tasks = ", ".join(candidate.config_class.task for candidate in shipped_jobs())
         raise RunError(
-            f"{path} does not say which script it is for: add `task:` with one of {', '.join(TASKS)}{''.join(problems)}"
+            f"{path} does not say which script it is for: add `task:` with one of {tasks}, or pass --job"
+            + "".join(problems)
         )
     return fitting[0]
 
 
-def open_trained(path: str, overrides: Sequence[str]) -> Trained:
-    """An export, a run or checkpoint folder, or a model from elsewhere, with the settings that it was trained with."""
+def open_trained(path: str, overrides: Sequence[str], job: Job | None = None) -> Trained:
+    return open_model(path, overrides, job)[1]
+
+
+def open_model(
+    path: str, overrides: Sequence[str], job: Job | None = None, config_file: str | None = None
+) -> tuple[Job, Trained]:
+    """A run or checkpoint folder, an export, a model from elsewhere, or the untrained model of a config file.
+
+    The model is on the CPU, with the settings of its training or else those of `config_file`.
+    """
     folder = Path(path).expanduser()
+    if folder.suffix.lower() in (".yaml", ".yml"):
+        return _open_untrained(path, overrides, job)
+    settings = read_config(config_file) if config_file else None
     if checkpoint := find_checkpoint(folder):
-        script = script_of(checkpoint.state["config"]["task"])
-        config = build_config(script.Config, checkpoint.state["config"], overrides)
-        recipe = script.build_recipe(config)
-        model = script.build_model(config, recipe).float()
-        checkpoint.load_weights(model)
-        return Trained(config, recipe, model.eval())
-
-    folder = folder / "export" if (folder / "export").is_dir() else folder
-    values = exported_config(folder) or {"task": _foreign_task(folder)}
-    script = script_of(values["task"])
-    if values["task"] == "vlm":
-        loaded = {
-            "name": str(folder) if folder.exists() else path,
-            "vision_encoder": None,
-            "language_model": None,
-            "lora": None,
-        }
-        values["model"] = values.get("model", {}) | loaded | {"compile": False}
-    elif values["task"] == "tokenizer":
-        settings: TokenizerConfig = load_visual_tokenizer(folder).config
-        values["model"] = dataclasses.asdict(settings)
-    config = build_config(script.Config, values, overrides)
-    if values["task"] == "mlm":
-        bert, tokenizer = load_mlm(folder)
-        model = MLMTask(bert, tokenizer, config.loss)
-        model.load_heads(folder)
-        return Trained(config, MLMRecipe(config.data, tokenizer, bert.vision is not None), model.eval())
-    recipe = script.build_recipe(config)
-    model = script.build_model(config, recipe)
-    if values["task"] == "tokenizer":
-        model.load_export(str(folder))
-    return Trained(config, recipe, model.eval())
+        recorded = checkpoint.state["config"]
+        job = job_of(recorded, job, path)
+        trained = job.build(job.config_from(_with_model_of(recorded, settings), overrides))
+        checkpoint.load_weights(trained.model.float())
+        return job, trained
+    if (folder / "export").is_dir():
+        folder = folder / "export"
+    if recorded := exported_config(folder):
+        job, values = job_of(recorded, job, path), _with_model_of(recorded, settings)
+    else:
+        _require_model(folder)
+        job, values = job_of(settings or {}, job or _job_that_recognises(folder), config_file), settings or {}
+    return job, job.open_export(job, str(folder) if folder.exists() else path, values, overrides)
 
 
-def _foreign_task(path: Path) -> str:
-    if path.is_file():
-        return "tokenizer"
-    if not path.is_dir():  # a name on the Hub
-        if not str(path).startswith((".", "/", "runs/")) and str(path).count("/") == 1 and not path.parent.exists():
-            return "vlm"
+def _with_model_of(recorded: dict[str, Any], settings: dict[str, Any] | None) -> dict[str, Any]:
+    """Stored weights fit only the `model` section that they were trained with."""
+    if settings is None:
+        return recorded
+    return settings | {key: recorded[key] for key in ("model",) if key in recorded}
+
+
+def _open_untrained(path: str, overrides: Sequence[str], job: Job | None) -> tuple[Job, Trained]:
+    job, config = open_config(path, overrides, job)
+    trained = job.build(config)
+    if config.init_from and (checkpoint := find_checkpoint(config.init_from)):
+        checkpoint.load_weights(trained.model.float(), strict=False)
+    elif config.init_from:
+        trained.model.load_export(config.init_from)
+    return job, trained
+
+
+def _require_model(path: Path) -> None:
+    """What is not on disk must at least look like a name on the Hub."""
+    is_local = str(path).startswith((".", "/", "runs/")) or str(path).count("/") != 1 or path.parent.exists()
+    if is_local and not path.exists():
         raise RunError(f"{path} does not exist")
-    if not (path / "config.json").is_file():
-        raise RunError(f"{path} is not an export, a model folder, or a run with a checkpoint")
-    about = json.loads((path / "config.json").read_bytes())
-    return "tokenizer" if "quantizer" in about else "mlm" if about.get("model_type") == "bert" else "vlm"
+
+
+def _job_that_recognises(path: Path) -> Job:
+    for job in shipped_jobs():
+        if job.recognises and job.recognises(path):
+            return job
+    raise RunError(f"{path} is not an export, a model folder, or a run with a checkpoint")

@@ -11,10 +11,10 @@ import typing
 from collections.abc import Iterator
 from typing import Any
 
-from training import command
+from training import Job, command
 from training.config import field_types
 
-from .jobs import TASKS, parser_for, script_of
+from .jobs import parser_for, shipped_jobs
 
 
 def rows(schema: Any, prefix: str = "") -> Iterator[str]:
@@ -31,12 +31,16 @@ def rows(schema: Any, prefix: str = "") -> Iterator[str]:
             yield from rows(inner, "SOURCE." if key == "data.train" else f"{key}.")
 
 
-def key_tables() -> str:
-    tables = {task: list(rows(script_of(task).Config)) for task in TASKS}
-    common = [row for row in tables[TASKS[0]] if all(row in table for table in tables.values())]
-    sections = {"All scripts": common} | {
-        f"train_{task}.py": [row for row in table if row not in common] for task, table in tables.items()
-    }
+def key_tables(only: Job | None = None) -> str:
+    """The keys that all shipped jobs share, then each job's own. With `only`, all keys of that job."""
+    tables = {f"{job.name}.py": list(rows(job.config_class)) for job in shipped_jobs()}
+    first = next(iter(tables.values()))
+    common = [row for row in first if all(row in table for table in tables.values())]
+    sections = {"All scripts": common}
+    for title, table in tables.items():
+        sections[title] = [row for row in table if row not in common]
+    if only:
+        sections = {only.name: list(rows(only.config_class))}
     return "\n".join(
         f"### {title}\n\n| Key | Default | Meaning |\n|---|---|---|\n" + "\n".join(table) + "\n"
         for title, table in sections.items()
@@ -60,12 +64,11 @@ def _comment(schema: Any, name: str) -> str:
         found = re.search(rf"^(?:    # (.*)\n)?    {name}: .*?(?:  # (.*))?$", inspect.getsource(owner), re.MULTILINE)
         if found and (found[1] or found[2]):
             return found[1] or found[2]
-    raise LookupError(f"{schema.__name__}.{name} has no comment to document it")
+    return ""
 
 
 def main() -> None:
-    parser_for("keys", __doc__).parse_args()
-    print(key_tables(), end="")
+    print(key_tables(parser_for("keys", __doc__).parse_args().job), end="")
 
 
 if __name__ == "__main__":

@@ -2,8 +2,9 @@
 
 from .config import load_config
 from .errors import RunError, command
+from .job import Job, Request, Trained
 from .loop import fit
 from .run.folder import start_run
 from .settings import RunConfig
 
-__all__ = ["RunConfig", "RunError", "command", "fit", "load_config", "start_run"]
+__all__ = ["Job", "Request", "RunConfig", "RunError", "Trained", "command", "fit", "load_config", "start_run"]

@@ -1,0 +1,1 @@
+"""How the tools open and use each shipped job's models. A script names these functions in its Job."""
