@@ -53,7 +53,7 @@ def shards_in(folder):
         for path in sorted(folder.glob("*.tar"))
         for sample in webdataset.WebDataset(str(path), shardshuffle=False)
     ]
-    assert sum(json.loads((folder / "shards.json").read_text())["counts"].values()) == len(rows)
+    assert sum(json.loads((folder / "shards.index").read_text())["counts"].values()) == len(rows)
     return {row["file"]: row["captions"] for row in rows}
 
 

@@ -206,7 +206,9 @@ def main() -> None:
         parser.error("--val must be from 0 to below 1, and counts must be positive")
     name = arguments.name or arguments.output.resolve().name
     patterns = (
-        [f"{name}_{{}}.arrow"] if arguments.format == "arrow" else ["{}/" + "[0-9]" * 5 + ".tar", "{}/shards.json"]
+        [f"{name}_{{}}.arrow"]
+        if arguments.format == "arrow"
+        else ["{}/" + "[0-9]" * 5 + ".tar", "{}/shards.*", "{}/*.offsets"]
     )
     with staged(
         arguments.output,

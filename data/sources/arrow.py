@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import json
 import posixpath
 from typing import Any
 
@@ -30,13 +31,14 @@ class ArrowShard(Shard):
             raise DataError(f"{path} is not a whole Arrow IPC file or stream ({error})") from None
         self.starts = [0, *itertools.accumulate(sizes)]
         self.count = self.starts[-1]
+        self.class_names = class_names_of(self._batch(0).schema) if sizes else {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_reader": None, "_held": (-1, None)}
 
     def get(self, row: int) -> Sample:
         index = bisect.bisect_right(self.starts, row) - 1
-        return table_sample(self._batch(index).slice(row - self.starts[index], 1), self.path, row)
+        return table_sample(self._batch(index).slice(row - self.starts[index], 1), self.path, row, self.class_names)
 
     def _open(self) -> int:
         mapped = pa.memory_map(self.local)
@@ -62,8 +64,36 @@ def open_arrow(opening: Opening) -> list[Shard]:
     return [ArrowShard(path, opening.cache.local_copy(path, tries)) for path in paths]
 
 
-def table_sample(one_row: Any, path: str, row: int) -> Sample:
+def class_names_of(schema: pa.Schema) -> dict[str, list[str]]:
+    """The names of each class column's numbers, which the `datasets` library keeps in a table's metadata."""
+    try:
+        features = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"]
+    except (KeyError, TypeError, ValueError):
+        return {}
+    return names_in_features(features or {})
+
+
+def names_in_features(features: dict[str, Any]) -> dict[str, list[str]]:
+    """A list of classes counts as a class column. A field inside a struct is named `column.field`."""
+    found = {}
+    for column, feature in features.items():
+        while isinstance(feature, list) and feature:
+            feature = feature[0]
+        while isinstance(feature, dict) and "_type" in feature and "feature" in feature:
+            feature = feature["feature"]
+        if not isinstance(feature, dict):
+            continue
+        name = column.strip().lower()
+        if "_type" not in feature:
+            found |= {f"{name}.{inner}": names for inner, names in names_in_features(feature).items()}
+        elif feature["_type"] == "ClassLabel" and feature.get("names"):
+            found[name] = [str(label) for label in feature["names"]]
+    return found
+
+
+def table_sample(one_row: Any, path: str, row: int, class_names: dict[str, list[str]] | None = None) -> Sample:
     sample = Sample(f"{file_name(path)}:{row}", {}, f"{path} row {row}", posixpath.dirname(path))
+    sample.class_names = class_names or {}
     try:
         sample.fields = one_row.to_pylist()[0]
     except (UnicodeError, OverflowError) as error:

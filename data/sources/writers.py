@@ -1,17 +1,16 @@
 """Writes shards and Arrow files. A file gets its final name only when it is whole."""
 
-import io
+import contextlib
 import json
 import os
-import tarfile
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 import pyarrow as pa
 
 from .folder import MEDIA_SUFFIXES
 from .paths import has_suffix
-from .tar import COUNTS_FILE, COUNTS_FORMAT
+from .shard_index import record_shard
 
 ARROW_FORMAT = 1
 
@@ -26,7 +25,8 @@ class Writer:
     """A context manager. Leaving it by an exception drops the unfinished file."""
 
     count = 0
-    _file: Any = None
+    _file: Any = None  # the format's own writer, while a file is open
+    _bytes_out: IO[bytes]
     _final: Path
 
     def __enter__(self) -> Self:
@@ -39,46 +39,69 @@ class Writer:
         finally:
             if self._file is not None:
                 self._partial().unlink(missing_ok=True)
+                with contextlib.suppress(OSError, ValueError), self._bytes_out:  # the first error is the one to report
+                    self._file.close()
 
     def _partial(self) -> Path:
         return self._final.with_name(f".{self._final.name}.partial")
 
+    def _open(self, final: Path) -> IO[bytes]:
+        final.parent.mkdir(parents=True, exist_ok=True)
+        self._final = final
+        self._bytes_out = self._partial().open("wb")
+        return self._bytes_out
+
+    def _before_rename(self) -> None:
+        """The file is whole, and does not have its name yet."""
+
     def _finish(self) -> None:
-        if self._file is not None:
+        if self._file is None:
+            return
+        with self._bytes_out:
             self._file.close()
-            with self._partial().open("rb") as file:
-                os.fsync(file.fileno())
-            self._partial().rename(self._final)
-            self._file = None
+            self._bytes_out.flush()
+            os.fsync(self._bytes_out.fileno())
+        self._before_rename()
+        self._partial().rename(self._final)
+        self._file = None
 
 
 class ShardWriter(Writer):
-    """`folder/00000.tar` and so on, with their sample counts in `shards.json`."""
+    """`folder/00000.tar` and so on, with their index. The same samples always give the same bytes.
 
-    def __init__(self, folder: Path, shard_size: int) -> None:
-        self.folder, self.shard_size = folder, shard_size
+    Several processes can write to one folder if each has its own `prefix`, or its own numbers from `first` on.
+    `about` is JSON that the index keeps. A folder whose index says otherwise is refused.
+    """
+
+    def __init__(
+        self, folder: Path, shard_size: int, *, prefix: str = "", first: int = 0, about: dict[str, Any] | None = None
+    ) -> None:
+        self.folder, self.shard_size, self.prefix, self.first = folder, shard_size, prefix, first
+        self.about = json.loads(json.dumps(about or {}))  # as it will be read back
         self.counts: dict[str, int] = {}
+        self._offsets = [0]
 
     def write(self, key: str, members: dict[str, bytes]) -> None:
+        """The members are stored in the order of their names."""
         if self._file is None:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            self._final = self.folder / f"{len(self.counts):05d}.tar"
-            self._file = tarfile.open(self._partial(), "w")  # noqa: SIM115
-        for suffix, data in members.items():
-            header = tarfile.TarInfo(f"{key}.{suffix}")
-            header.size = len(data)
-            self._file.addfile(header, io.BytesIO(data))
+            self._start()
+        self._file.write({"__key__": key, **members})
+        self._offsets.append(self._file.tarstream.offset)
         self.count += 1
-        if self.count % self.shard_size == 0:
+        if len(self._offsets) > self.shard_size:
             self._finish()
 
-    def _finish(self) -> None:
-        if self._file is not None:
-            super()._finish()
-            self.counts[self._final.name] = self.count - sum(self.counts.values())
-            scratch = self.folder / f".{COUNTS_FILE}.partial"
-            scratch.write_text(json.dumps({"format": COUNTS_FORMAT, "counts": self.counts}, indent=1))
-            scratch.rename(self.folder / COUNTS_FILE)
+    def _start(self) -> None:
+        from webdataset import TarWriter
+
+        name = f"{self.prefix}{self.first + len(self.counts):05d}.tar"
+        self._file = TarWriter(self._open(self.folder / name), encoder=False, mtime=0)
+        self._offsets = [0]
+
+    def _before_rename(self) -> None:
+        # An index entry without its shard is harmless. A shard that nothing describes would not be.
+        record_shard(self._final, self._partial().stat().st_size, self._offsets, self.about)
+        self.counts[self._final.name] = len(self._offsets) - 1
 
 
 class ArrowWriter(Writer):
@@ -101,8 +124,7 @@ class ArrowWriter(Writer):
 
     def _flush(self) -> None:
         if self._file is None:
-            self._final.parent.mkdir(parents=True, exist_ok=True)
-            self._file = pa.ipc.new_file(str(self._partial()), self.schema)
+            self._file = pa.ipc.new_file(self._open(self._final), self.schema)
         self._file.write_batch(pa.RecordBatch.from_pylist(self._rows, self.schema))
         self._rows, self._bytes = [], 0
 
