@@ -1,5 +1,8 @@
 """Bytes to batches: source -> lane (shuffle, mix) -> recipe (decode, augment, tokenize) -> collate."""
 
+import importlib
+import sys
+
 from .errors import BadSample, DataError
 from .loader import make_loader
 from .recipes.base import Recipe
@@ -28,3 +31,7 @@ __all__ = [
     "make_loader",
     "text_corpus",
 ]
+
+# Forks import these modules by the paths that they had before `data/` was sorted into folders.
+for _old, _new in {"recipe": "recipes.base", "video": "media.video"}.items():
+    globals()[_old] = sys.modules[f"{__name__}.{_old}"] = importlib.import_module(f".{_new}", __name__)
