@@ -11,7 +11,7 @@ from ..task import ModelError
 from .assemble import assemble_model, assemble_processor
 from .settings import VLMConfig
 from .templates import plain_template
-from .tiny import tiny_model, tiny_processor
+from .tiny import PATCH_SIZE, tiny_model, tiny_processor
 
 _TINY = "tiny://"
 
@@ -23,7 +23,9 @@ def load_processor(config: VLMConfig) -> Any:
     if config.name is None:
         processor = assemble_processor(config)
     elif config.name.startswith(_TINY):
-        processor = tiny_processor(config.name.removeprefix(_TINY))
+        processor = tiny_processor(
+            config.name.removeprefix(_TINY), config.tiny.vision.get("patch_size", PATCH_SIZE), words=config.tiny.words
+        )
     else:
         processor = from_pretrained(AutoProcessor, config.name, "model.name")
     if not hasattr(processor, "image_processor") or not getattr(processor, "image_token", None):
@@ -43,7 +45,7 @@ def load_stock_model(config: VLMConfig, processor: Any) -> Any:
     if config.name is None:
         return assemble_model(config, processor)
     if config.name.startswith(_TINY):
-        return tiny_model(config.name.removeprefix(_TINY), processor)
+        return tiny_model(config.name.removeprefix(_TINY), processor, config.tiny.text, config.tiny.vision)
     model = _load(config.name, "model.name")
     if hasattr(model.config, "image_grid_pinpoints"):  # the pixel budget may have narrowed them
         model.config.image_grid_pinpoints = processor.image_processor.image_grid_pinpoints

@@ -34,6 +34,13 @@ class PlainTemplate:
 
 
 @dataclass
+class TinySettings:
+    words: list[str] = field(default_factory=list)  # More words that become one token each.
+    text: dict[str, int] = field(default_factory=dict)  # Sizes of the language model, by their names in its config.
+    vision: dict[str, int] = field(default_factory=dict)  # Sizes of the vision tower, likewise.
+
+
+@dataclass
 class VLMConfig:
     name: str | None = None  # A Hub name or folder; or `tiny://FAMILY` for a small random Qwen-VL.
     vision_encoder: str | None = None  # Instead of `name`: assemble this SigLIP or CLIP with...
@@ -45,6 +52,7 @@ class VLMConfig:
     activation_checkpointing: bool = field(default=False, metadata=_EDITABLE)  # Recompute blocks in the backward pass.
     compile: bool = field(default=False, metadata=_EDITABLE)  # `torch.compile` on the repeated blocks.
     export_dtype: Literal["fp32", "bf16"] = field(default="fp32", metadata=_EDITABLE)  # Of the exported weights.
+    tiny: TinySettings = field(default_factory=TinySettings)  # Changes to a `tiny://` model.
 
     def __post_init__(self) -> None:
         parts = [self.vision_encoder, self.language_model]

@@ -1,12 +1,13 @@
 """`tiny://FAMILY`: a small, randomly initialised Qwen-VL of the real classes. It needs no download."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from ..task import ModelError
 from .templates import with_media
 
-FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen4")
+FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "qwen4")
 _CONTROLS = [
     "<|endoftext|>",
     "<|im_start|>",
@@ -16,6 +17,11 @@ _CONTROLS = [
     "<|image_pad|>",
     "<|video_pad|>",
 ]
+# Tokens that stand inside an answer. As in Qwen's own tokenizers, the first kind is special and the second is not.
+_SPECIAL_CONTENT = [f"<|{name}_{side}|>" for name in ("object_ref", "box", "quad") for side in ("start", "end")]
+_PLAIN_CONTENT = [f"<{slash}{name}>" for name in ("tool_call", "tool_response", "think") for slash in ("", "/")]
+# UTF-8 never holds these bytes, so the content tokens take their ids. Stored runs depend on every id and on the size.
+_UNUSED_BYTES = [chr(byte) for byte in (0xC0, 0xC1, *range(0xF5, 0xFF))]
 _CHATML = (
     "{%- for message in messages -%}{{ '<|im_start|>' + message.role + '\\n"
     "' + message.content + '<|im_end|>\\n' }}{%- endfor -%}"
@@ -39,29 +45,45 @@ _TEXT = {
     "num_key_value_heads": 2,
     "head_dim": 32,
 }
-_VISION = {"depth": 2, "hidden_size": 64, "intermediate_size": 128, "num_heads": 2, "patch_size": 8}
+PATCH_SIZE = 8
+_VISION = {"depth": 2, "hidden_size": 64, "intermediate_size": 128, "num_heads": 2, "patch_size": PATCH_SIZE}
 
 
-def tiny_processor(family: str, patch_size: int = _VISION["patch_size"], corpus: list[str] | None = None) -> Any:
-    import transformers as hf
-    from tokenizers import pre_tokenizers, trainers
+def tiny_tokenizer(corpus: list[str]) -> Any:
+    """A Qwen tokenizer in which each word of `corpus` is one token."""
+    from tokenizers import AddedToken, pre_tokenizers, trainers
+    from transformers import Qwen2Tokenizer
 
-    if family not in FAMILIES:
-        raise ModelError(f"model.name: there is no tiny://{family}; the families are {', '.join(FAMILIES)}")
-    learner = hf.Qwen2Tokenizer().backend_tokenizer
+    learner = Qwen2Tokenizer().backend_tokenizer
     trainer = trainers.BpeTrainer(
         vocab_size=30000, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
     )
-    learner.train_from_iterator(corpus or [" " + _WORDS, *_WORDS.split()], trainer)
+    learner.train_from_iterator(corpus, trainer)
     learned = json.loads(learner.to_str())["model"]
-    vocabulary = sorted(set(learned["vocab"]) - set(_CONTROLS), key=learned["vocab"].get)
-    tokenizer = hf.Qwen2Tokenizer(
-        vocab={token: index for index, token in enumerate(vocabulary + _CONTROLS)},
+    content = dict(zip(_UNUSED_BYTES, _SPECIAL_CONTENT + _PLAIN_CONTENT, strict=True))
+    pieces = sorted(set(learned["vocab"]) - set(_CONTROLS), key=learned["vocab"].get)
+    vocabulary = [content.get(piece, piece) for piece in pieces] + _CONTROLS
+    tokenizer = Qwen2Tokenizer(
+        vocab={token: index for index, token in enumerate(vocabulary)},
         merges=[tuple(pair) for pair in learned["merges"]],
         eos_token="<|im_end|>",
         pad_token="<|endoftext|>",
-        extra_special_tokens=_CONTROLS,
+        extra_special_tokens=_CONTROLS + _SPECIAL_CONTENT,
     )
+    tokenizer.add_tokens([AddedToken(token, special=False, normalized=False) for token in _PLAIN_CONTENT])
+    return tokenizer
+
+
+def tiny_processor(
+    family: str, patch_size: int = PATCH_SIZE, corpus: list[str] | None = None, words: Sequence[str] = ()
+) -> Any:
+    """`corpus` replaces the usual words, and `words` adds to them."""
+    import transformers as hf
+
+    if family not in FAMILIES:
+        raise ModelError(f"model.name: there is no tiny://{family}; the families are {', '.join(FAMILIES)}")
+    usual = [" " + _WORDS, *_WORDS.split()]
+    tokenizer = tiny_tokenizer([*(corpus or usual), *words, *(f" {word}" for word in words)])
     cell, early = (2 * patch_size) ** 2, family.startswith("qwen2")
     pixels = {"patch_size": patch_size, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     video = hf.Qwen2VLVideoProcessor if early else hf.Qwen3VLVideoProcessor
@@ -85,6 +107,7 @@ def tiny_model(
     tokenizer = processor.tokenizer
     text, vision = {**_TEXT, "vocab_size": len(tokenizer), **(text or {})}, {**_VISION, **(vision or {})}
     half = text["head_dim"] // 2
+    tied = text.pop("tie_word_embeddings", True)
     text["rope_parameters"] = {
         "rope_type": "default",
         "rope_theta": 10000.0,
@@ -102,9 +125,11 @@ def tiny_model(
             **({"deepstack_visual_indexes": [0]} if family.startswith("qwen3_vl") else {}),
             **vision,
         }
-    if family == "qwen3_vl_moe":
-        text |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
-    if family in ("qwen3_5", "qwen4"):
+    if family.endswith("_moe"):
+        text = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64} | text
+    if family == "qwen3_5_moe":
+        text = {"shared_expert_intermediate_size": 64} | text
+    if family in ("qwen3_5", "qwen3_5_moe", "qwen4"):
         text["rope_parameters"]["partial_rotary_factor"] = 1.0
         text |= {
             "linear_key_head_dim": 16,
@@ -112,14 +137,14 @@ def tiny_model(
             "linear_num_key_heads": 2,
             "linear_num_value_heads": 4,
         }
-        text["layer_types"] = ["linear_attention", "full_attention"]
+        text["layer_types"] = ["linear_attention"] * (text["num_hidden_layers"] - 1) + ["full_attention"]
     if family == "qwen4":
         text |= {"hc_lowrank": 16, "indexer_n_heads": 2, "indexer_head_dim": 32}
     ids = {
         f"{name}_token_id": tokenizer.convert_tokens_to_ids(token)
         for name, token in zip(("vision_start", "vision_end", "image", "video"), _CONTROLS[3:], strict=True)
     }
-    config = hf.AutoConfig.for_model(family, text_config=text, vision_config=vision, tie_word_embeddings=True, **ids)
+    config = hf.AutoConfig.for_model(family, text_config=text, vision_config=vision, tie_word_embeddings=tied, **ids)
     model = hf.AutoModelForImageTextToText.from_config(config)
     if hasattr(model.model.visual, "pos_embed"):  # at the stock scale, pixels drown out positions for a short run
         model.model.visual.pos_embed.weight.data.normal_(std=0.3)
