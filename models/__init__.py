@@ -1,23 +1,30 @@
 """The VLM, the VQ tokenizer and the masked language model: build, loss, save, load."""
 
+from .loading import enable_recomputation, from_pretrained
 from .mlm.build import build_image_bert, load_mlm, load_text_tokenizer
 from .mlm.settings import MLMConfig, MLMLoss
 from .mlm.task import MLMTask
+from .pictures import draw_sheet
 from .task import EDITABLE, ModelError, Task, Term, frozen, shown
+from .tokenizer.quantizers import QUANTIZERS, Quantizer
 from .tokenizer.settings import TokenizerConfig, TokenizerLoss, TokenizerMetrics
 from .tokenizer.storage import load_visual_tokenizer
 from .tokenizer.task import TokenizerTask
 from .vlm.build import load_processor, load_vlm
+from .vlm.scores import SCORES
 from .vlm.scores.settings import VLMMetrics
 from .vlm.settings import VLMConfig, VLMLoss
 from .vlm.task import VLMTask
 
 __all__ = [
     "EDITABLE",
+    "QUANTIZERS",
+    "SCORES",
     "MLMConfig",
     "MLMLoss",
     "MLMTask",
     "ModelError",
+    "Quantizer",
     "Task",
     "Term",
     "TokenizerConfig",
@@ -29,6 +36,9 @@ __all__ = [
     "VLMMetrics",
     "VLMTask",
     "build_image_bert",
+    "draw_sheet",
+    "enable_recomputation",
+    "from_pretrained",
     "frozen",
     "load_mlm",
     "load_processor",

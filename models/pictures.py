@@ -31,3 +31,19 @@ def draw_sheet(cells: list[tuple[np.ndarray | None, list[str]]], path: Path) -> 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the font lacks some scripts
         figure.savefig(path, dpi=90)
+
+
+def draw_boxes(picture: np.ndarray, boxes: list[list[float]], frame: tuple[int, int], colour: str) -> np.ndarray:
+    """A copy with boxes (x1, y1, x2, y2) and points (x, y), whose coordinates run to `frame`'s width and height."""
+    from PIL import Image, ImageDraw
+
+    image = Image.fromarray(picture)
+    pen = ImageDraw.Draw(image)
+    for corners in boxes:
+        xs = sorted(min(max(x / frame[0], 0), 1) * (image.width - 1) for x in corners[0::2])
+        ys = sorted(min(max(y / frame[1], 0), 1) * (image.height - 1) for y in corners[1::2])
+        if len(corners) == 2:
+            pen.circle((xs[0], ys[0]), 2, colour)
+        else:
+            pen.rectangle((xs[0], ys[0], xs[1], ys[1]), outline=colour)
+    return np.asarray(image)

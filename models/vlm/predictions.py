@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from ..pictures import draw_sheet
 from ..task import Batch, Record, shown
-from .scores.captions import caption_scores
+from .scores import CORPUS_SCORES, score
 
 if TYPE_CHECKING:
     from .task import VLMTask
@@ -21,7 +21,14 @@ def record_predictions(task: "VLMTask", batch: Batch) -> Record:
 
 def score_predictions(task: "VLMTask", records: list[Record]) -> dict[str, float]:
     rows = shown(records, "predictions")
-    return caption_scores([row["prediction"] for row in rows], [row["references"] for row in rows]) if rows else {}
+    predictions, references = [row["prediction"] for row in rows], [row["references"] for row in rows]
+    figures = {}
+    for name in task.metrics.scores if rows else []:
+        if name in CORPUS_SCORES:
+            figures[name] = CORPUS_SCORES[name](predictions, references)
+        else:
+            figures[name] = sum(score(name, *pair) for pair in zip(predictions, references, strict=True)) / len(rows)
+    return figures
 
 
 def draw_predictions(task: "VLMTask", records: list[Record], path: Path) -> None:

@@ -5,6 +5,10 @@ import re
 from collections import Counter
 
 Words = list[str]
+Gram = tuple[str, ...]
+_GRAM_SIZES = (1, 2, 3, 4)
+_ROUGE_BETA = 1.2
+_CIDER_SIGMA = 6
 
 
 def split_words(text: str) -> Words:
@@ -15,77 +19,81 @@ def split_words(text: str) -> Words:
     )
 
 
-def caption_scores(predictions: list[str], references: list[list[str]]) -> dict[str, float]:
-    guesses, truths = (
-        [split_words(text) for text in predictions],
-        [[split_words(text) for text in texts] for texts in references],
-    )
-    pairs = list(zip(guesses, truths, strict=True))
-    exact = [_plain(guess) in map(_plain, texts) for guess, texts in zip(predictions, references, strict=True)]
-    rouge = [_rouge_l(guess, truth) for guess, truth in pairs]
-    return {
-        "exact_match": sum(exact) / len(exact),
-        "bleu4": _bleu(pairs),
-        "rouge_l": sum(rouge) / len(rouge),
-        "cider": _cider(pairs),
-    }
+def bleu4(predictions: list[str], references: list[list[str]]) -> float:
+    """Corpus BLEU, with the brevity penalty from each sample's closest reference length."""
+    pairs = _word_pairs(predictions, references)
+    precision = 1.0
+    for size in _GRAM_SIZES:
+        hits = offered = 0
+        for guess, truths in pairs:
+            allowed: Counter[Gram] = Counter()
+            for truth in truths:
+                allowed |= _grams(truth, size)
+            hits += (_grams(guess, size) & allowed).total()
+            offered += _grams(guess, size).total()
+        precision *= hits / max(1, offered)
+    length = sum(len(guess) for guess, _ in pairs)
+    reference_length = sum(_closest_length(guess, truths) for guess, truths in pairs)
+    return precision**0.25 * math.exp(min(0, 1 - reference_length / max(1, length)))
 
 
-def _plain(text: str) -> str:
-    return " ".join(text.lower().split()).removesuffix(".")
+def sentence_bleu4(prediction: str, references: list[str]) -> float:
+    return bleu4([prediction], [references])
 
 
-def _grams(words: Words, size: int) -> Counter[tuple[str, ...]]:
+def rouge_l(prediction: str, references: list[str]) -> float:
+    guess, truths = split_words(prediction), [split_words(text) for text in references]
+    common = [_longest_common_subsequence(guess, truth) for truth in truths]
+    if not any(common):
+        return 0.0
+    precision = max(common) / len(guess)
+    recall = max(count / max(1, len(truth)) for count, truth in zip(common, truths, strict=True))
+    return (1 + _ROUGE_BETA**2) * precision * recall / (recall + _ROUGE_BETA**2 * precision)
+
+
+def cider(predictions: list[str], references: list[list[str]]) -> float:
+    """CIDEr-D, with document frequencies from these references. It has no meaning for one sample."""
+    pairs = _word_pairs(predictions, references)
+    total = 0.0
+    for size in _GRAM_SIZES:
+        documents: Counter[Gram] = Counter()
+        for _, truths in pairs:
+            documents.update({gram for truth in truths for gram in _grams(truth, size)})
+        for guess, truths in pairs:
+            ours = _tf_idf(_grams(guess, size), documents, len(pairs))
+            for truth in truths:
+                theirs = _tf_idf(_grams(truth, size), documents, len(pairs))
+                overlap = sum(min(value, theirs.get(gram, 0)) * theirs.get(gram, 0) for gram, value in ours.items())
+                norms = math.hypot(*ours.values()) * math.hypot(*theirs.values())
+                length_penalty = math.exp(-((len(guess) - len(truth)) ** 2) / (2 * _CIDER_SIGMA**2))
+                total += overlap / (norms or 1) * length_penalty / len(truths)
+    return 10 * total / len(_GRAM_SIZES) / len(pairs)
+
+
+def _word_pairs(predictions: list[str], references: list[list[str]]) -> list[tuple[Words, list[Words]]]:
+    return [
+        (split_words(prediction), [split_words(text) for text in texts])
+        for prediction, texts in zip(predictions, references, strict=True)
+    ]
+
+
+def _grams(words: Words, size: int) -> Counter[Gram]:
     return Counter(tuple(words[start : start + size]) for start in range(len(words) - size + 1))
 
 
-def _bleu(pairs: list[tuple[Words, list[Words]]]) -> float:
-    precision = 1.0
-    for size in range(1, 5):
-        hits = offered = 0
-        for guess, truths in pairs:
-            allowed: Counter[tuple[str, ...]] = Counter()
-            for truth in truths:
-                allowed |= _grams(truth, size)
-            hits, offered = hits + (_grams(guess, size) & allowed).total(), offered + _grams(guess, size).total()
-        precision *= hits / max(1, offered)
-    length = sum(len(guess) for guess, _ in pairs)
-    closest = sum(min((abs(len(truth) - len(guess)), len(truth)) for truth in truths)[1] for guess, truths in pairs)
-    return precision**0.25 * math.exp(min(0, 1 - closest / max(1, length)))
+def _closest_length(guess: Words, truths: list[Words]) -> int:
+    """The shorter one wins a tie."""
+    return min(sorted(map(len, truths)), key=lambda length: abs(length - len(guess)))
 
 
-def _rouge_l(guess: Words, truths: list[Words]) -> float:
-    shared = []
-    for truth in truths:
-        row = [0] * (len(truth) + 1)
-        for word in guess:
-            above, row = row, [0]
-            for index, other in enumerate(truth):
-                row.append(above[index] + 1 if word == other else max(row[index], above[index + 1]))
-        shared.append(row[-1])
-    if not any(shared):
-        return 0.0
-    precision, recall = (
-        max(shared) / len(guess),
-        max(count / max(1, len(truth)) for count, truth in zip(shared, truths, strict=True)),
-    )
-    return (1 + 1.2**2) * precision * recall / (recall + 1.2**2 * precision)
+def _tf_idf(grams: Counter[Gram], documents: Counter[Gram], samples: int) -> dict[Gram, float]:
+    return {gram: count * math.log(samples / max(1, documents[gram])) for gram, count in grams.items()}
 
 
-def _cider(pairs: list[tuple[Words, list[Words]]]) -> float:
-    """CIDEr-D, with document frequencies from these references."""
-    total = 0.0
-    for size in range(1, 5):
-        documents = Counter(
-            gram for _, truths in pairs for gram in {g for truth in truths for g in _grams(truth, size)}
-        )
-        for guess, truths in pairs:
-            ours, *others = (
-                {g: n * math.log(len(pairs) / max(1, documents[g])) for g, n in _grams(words, size).items()}
-                for words in (guess, *truths)
-            )
-            for truth, theirs in zip(truths, others, strict=True):
-                overlap = sum(min(value, theirs.get(gram, 0)) * theirs.get(gram, 0) for gram, value in ours.items())
-                norms = math.hypot(*ours.values()) * math.hypot(*theirs.values())
-                total += overlap / (norms or 1) * math.exp(-((len(guess) - len(truth)) ** 2) / 72) / len(truths)
-    return 10 * total / 4 / len(pairs)
+def _longest_common_subsequence(first: Words, second: Words) -> int:
+    row = [0] * (len(second) + 1)
+    for word in first:
+        above, row = row, [0]
+        for index, other in enumerate(second):
+            row.append(above[index] + 1 if word == other else max(row[index], above[index + 1]))
+    return row[-1]
