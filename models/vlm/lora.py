@@ -42,33 +42,66 @@ def add_adapters(model: Any, settings: LoraSettings, part_of: Callable[[str], st
     return wrapper
 
 
+def modules_to_save(model: Any, base: Any) -> list[str]:
+    """The modules whose own weights train or are no longer those of `base`. An adapter must carry them whole."""
+    before, owners = base.state_dict(), set()
+    for name, weight in _without_adapters(model).items():
+        if weight.requires_grad or not _is_unchanged(weight, before[name]):
+            owners.add(name.rpartition(".")[0])
+    if awkward := sorted(owner for owner in owners if any(model.get_submodule(owner).children())):
+        raise ModelError(
+            f"an adapter cannot hold the weights of {', '.join(awkward[:3])}, which train or differ from the base "
+            "model's: set model.lora.export=merged"
+        )
+    return sorted(owners)
+
+
 def save_adapter(wrapper: Any, base: Any, base_name: str, folder: Path) -> None:
     """The adapters, and as `modules_to_save` every module whose weights are no longer those of `base`."""
     from peft import get_peft_model_state_dict
 
-    model, before = wrapper.get_base_model(), base.state_dict()
-    now = {
-        name.replace(".base_layer.", "."): value for name, value in model.state_dict().items() if ".lora_" not in name
-    }
-    # A frozen weight may have been held in 16 bits.
-    kinds = (torch.float32, torch.bfloat16, torch.float16)
-    changed = [
-        name
-        for name, value in now.items()
-        if not any(torch.equal(value, before[name].to(kind).to(value.dtype)) for kind in kinds)
-    ]
-    owners = sorted({name.rpartition(".")[0] for name in changed})
-    if awkward := [owner for owner in owners if any(model.get_submodule(owner).children())]:
-        raise ModelError(
-            f"an adapter cannot hold the trained weights of {', '.join(awkward[:3])}: "
-            "export with model.lora.export=merged"
-        )
+    model = wrapper.get_base_model().requires_grad_(False)  # training is over, so only the values count
+    owners = modules_to_save(model, base)
     weights = get_peft_model_state_dict(wrapper, save_embedding_layers=False)
-    weights |= {
-        f"base_model.model.{name}": value.clone() for name, value in now.items() if name.rpartition(".")[0] in owners
-    }
+    for name, weight in _without_adapters(model).items():
+        if name.rpartition(".")[0] in owners:
+            weights[f"base_model.model.{name}"] = weight.detach().clone()
     save_file(weights, folder / "adapter_model.safetensors", metadata={"format": "pt"})
     config = copy.copy(wrapper.peft_config["default"])
     config.modules_to_save, config.inference_mode = owners or None, True
     config.base_model_name_or_path = str(Path(base_name).resolve()) if Path(base_name).exists() else base_name
     config.save_pretrained(folder)
+
+
+def same_adapters(model: Any, other: Any) -> bool:
+    """Whether two models have adapters of the same ranks and scales on the same layers."""
+
+    def layout(network: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        shapes = {name: weight.shape for name, weight in network.named_parameters() if ".lora_" in name}
+        scales = {name: module.scaling for name, module in network.named_modules() if hasattr(module, "lora_A")}
+        return shapes, scales
+
+    return layout(model) == layout(other)
+
+
+def weights_with_adapters(loaded: Any) -> dict[str, torch.Tensor]:
+    """The state of a model that peft has loaded, with each saved module in the place of the base model's."""
+    state = loaded.state_dict()
+    return {
+        name.replace(".modules_to_save.default.", "."): weight
+        for name, weight in state.items()
+        if ".original_module." not in name
+    }
+
+
+def _without_adapters(model: Any) -> dict[str, torch.Tensor]:
+    """The stock model's weights under their stock names."""
+    state = model.state_dict(keep_vars=True)
+    return {name.replace(".base_layer.", "."): weight for name, weight in state.items() if ".lora_" not in name}
+
+
+def _is_unchanged(weight: Any, original: torch.Tensor) -> bool:
+    """A frozen weight may have been held in 16 bits, and at launch it may be sharded."""
+    now = (weight.full_tensor() if hasattr(weight, "full_tensor") else weight).cpu()
+    kinds = (torch.float32, torch.bfloat16, torch.float16)
+    return any(torch.equal(now, original.to(kind).to(now.dtype)) for kind in kinds)
