@@ -22,12 +22,19 @@ class EMA:
         self.shadow = {name: parameter.detach().clone() for name, parameter in self.live.items()}
 
     @torch.no_grad()
+    def restart(self) -> None:
+        """Forget the history, after other weights were loaded."""
+        for name, parameter in self.live.items():
+            self.shadow[name].copy_(parameter)
+
+    @torch.no_grad()
     def update(self, step: int, replaced: dict[str, torch.Tensor]) -> None:
         """`replaced` marks rows that were set, not trained: their history no longer applies."""
         if not self.live:
             return
-        decay = min(self.decay, (1 + step) / (10 + step))
-        shadows, weights = ([local(tensor) for tensor in side.values()] for side in (self.shadow, self.live))
+        decay = min(self.decay, (1 + step) / (10 + step))  # early on, so that the first weights do not linger
+        shadows = [local(shadow) for shadow in self.shadow.values()]
+        weights = [local(parameter) for parameter in self.live.values()]
         torch._foreach_lerp_(shadows, weights, 1 - decay)
         for name in replaced.keys() & self.live.keys():
             self.shadow[name].copy_(torch.where(replaced[name], self.live[name], self.shadow[name]))

@@ -6,8 +6,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+from torch.distributed.tensor import DTensor
 
-from .protocols import Model
+from .protocols import Batch, Model
 from .ranks import Ranks
 from .run.launcher import Layout
 
@@ -16,11 +19,11 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's part of a tensor that may be sharded."""
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 class Parallel:
@@ -30,6 +33,7 @@ class Parallel:
         self.model, self.ranks = model, ranks
         self.dtype = _DTYPES[layout.precision]
         self.sharded = layout.parallel == "fsdp" and ranks.size > 1
+        self.hybrid = self.sharded and layout.shard_size not in (None, ranks.size)
         self.forward: Any = model
         if self.sharded:
             self._shard(layout)
@@ -46,14 +50,27 @@ class Parallel:
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.ranks.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
+    def before_step(self, batch: Batch) -> Batch:
+        with torch.no_grad(), self.autocast():
+            if self.sharded:  # given the batch itself, FSDP2 would move it to the GPU
+                return self.model.call_with_root_gathered(lambda: self.model.before_step(batch))
+            return self.model.before_step(batch)
+
     def accumulating(self, more_to_come: bool) -> AbstractContextManager[Any]:
-        """DDP reduces once a step. FSDP2 reduces each micro-batch, or it would hold whole gradients."""
-        return self.forward.no_sync() if more_to_come and self.forward is not self.model else nullcontext()
+        """Replicas, under DDP or hybrid sharding, reduce once a step.
+
+        Inside a group of shards FSDP2 reduces each micro-batch, or it would hold whole gradients.
+        """
+        if self.sharded:
+            self.model.set_requires_all_reduce(not more_to_come or not self.hybrid)
+        elif more_to_come and self.forward is not self.model:
+            return self.forward.no_sync()
+        return nullcontext()
 
     def reshard(self) -> None:
         """After forward passes with no backward, FSDP2 still holds gathered weights."""
-        if self.sharded:
-            for module in (*self.model.blocks(), self.model):
+        for module in self.model.modules():
+            if isinstance(module, FSDPModule):
                 module.reshard()
 
     def share_buffers(self) -> None:
@@ -65,27 +82,31 @@ class Parallel:
 
     def _cast(self, module: nn.Module) -> None:
         """Trained weights are fp32. Frozen ones take the run's precision where the model allows it."""
-        light = self.model.half_weights
+        frozen_dtype = self.dtype if self.model.half_weights else torch.float32
         for parameter in module.parameters():
-            if parameter.is_floating_point() and not hasattr(parameter, "to_local"):
-                parameter.data = parameter.data.to(
-                    self.dtype if light and not parameter.requires_grad else torch.float32
-                )
+            if parameter.is_floating_point() and not isinstance(parameter, DTensor):
+                dtype = torch.float32 if parameter.requires_grad else frozen_dtype
+                parameter.data = parameter.data.to(dtype).contiguous()  # mapped experts may be transposed views
 
     def _shard(self, layout: Layout) -> None:
-        from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
-
-        size, group = self.ranks.size, layout.shard_size or self.ranks.size
-        shape, names = ((size,), ("shard",)) if group == size else ((size // group, group), ("replicate", "shard"))
-        mesh = init_device_mesh(self.ranks.device.type, shape, mesh_dim_names=names)
+        size, device = self.ranks.size, self.ranks.device.type
+        if self.hybrid and layout.shard_size:
+            shape = (size // layout.shard_size, layout.shard_size)
+            mesh = init_device_mesh(device, shape, mesh_dim_names=("replicate", "shard"))
+        else:
+            mesh = init_device_mesh(device, (size,), mesh_dim_names=("shard",))
         gathered = self.dtype if self.model.half_weights and self.dtype != torch.float32 else None
         policy = MixedPrecisionPolicy(gathered, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        # Most helpers have no backward pass that could use their gathered weights again.
+        reshards = dict.fromkeys(self.model.blocks(), layout.reshard_after_forward)
+        reshards |= dict.fromkeys(self.model.helper_blocks(), True)
         # Pretrained weights are still memory-mapped here. Each block is read, cast and cut in turn,
         # so no rank holds more than its shards and one block.
-        for block in self.model.blocks():
+        for block, reshard in reshards.items():
             self._cast(block)
-            fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=layout.reshard_after_forward)
+            fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
         self._cast(self.model)
         fully_shard(self.model, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
-        register_fsdp_forward_method(self.model, "evaluate")
+        self.model.call_with_root_gathered = lambda action: action()
+        for method in ("evaluate", "call_with_root_gathered"):
+            register_fsdp_forward_method(self.model, method)

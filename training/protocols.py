@@ -1,12 +1,13 @@
 """What the loop asks of a model and of a stream. `models/` and `data/` fit these without importing them."""
 
+import hashlib
 from collections import UserDict
 from collections.abc import Generator
 from typing import Any, Protocol
 
 import torch
 
-# Tensors, plus `keys`, `sources` and `counts` ({unit: one number a sample}). What is under `host` stays on the CPU.
+# The loop reads `index`, `keys`, `sources` and `counts`. data/recipes/batch.py lists all the fields.
 Batch = dict[str, Any]
 # A `models.Task`. Its base class documents the methods that the loop calls.
 Model = Any
@@ -18,10 +19,12 @@ class Term(Protocol):
     weight: float
     per_sample: torch.Tensor | None
     in_total: bool
+    is_metric: bool
 
 
 class Stream(Protocol):
     validates: bool
+    validation_sources: list[Any]  # each has a `name`
 
     def batches(self, pin_memory: bool = False) -> Generator[Batch, None, None]: ...
 
@@ -37,11 +40,19 @@ class Stream(Protocol):
 
 
 def to_device(value: Any, device: torch.device) -> Any:
+    """Moves the tensors in dicts, lists and tuples, as FSDP2 does. Other containers, such as a UserDict, stay put."""
     if isinstance(value, torch.Tensor):
         return value.to(device, non_blocking=True)
     if isinstance(value, dict):
-        # On a GPU, FSDP2 moves every tensor that it finds in dicts and lists. It does not look into a UserDict.
-        return {key: UserDict(item) if key == "host" else to_device(item, device) for key, item in value.items()}
-    if isinstance(value, list) and value and isinstance(value[0], torch.Tensor | dict):
-        return [to_device(item, device) for item in value]
+        if "counts" in value and type(value.get("host")) is dict:
+            value = value | {"host": UserDict(value["host"])}
+        return {key: to_device(item, device) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(to_device(item, device) for item in value)
     return value
+
+
+def seed_torch(*identity: object) -> None:
+    """Seed from the run's seed and what identifies a batch, so that no random state needs saving."""
+    digest = hashlib.blake2b("/".join(map(str, identity)).encode(errors="backslashreplace"), digest_size=7).digest()
+    torch.manual_seed(int.from_bytes(digest, "big"))

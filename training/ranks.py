@@ -13,7 +13,7 @@ import torch.distributed as dist
 from accelerate import PartialState
 
 from .errors import RunError
-from .run.launcher import refuse_lost_processes, under_launcher
+from .run.launcher import refuse_lost_processes, runs_on_cpu, under_launcher
 
 T = TypeVar("T")
 _LAUNCHER = os.getppid()
@@ -24,7 +24,7 @@ class Ranks:
 
     def __init__(self) -> None:
         # Without cpu=True, two processes on a machine with no GPU would each be rank 0 of 1.
-        on_cpu = not torch.cuda.is_available() or os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("true", "1")
+        on_cpu = runs_on_cpu()
         self._state = PartialState(cpu=on_cpu)
         self.rank: int = self._state.process_index
         self.size: int = self._state.num_processes

@@ -10,6 +10,7 @@ Positive = Annotated[int, (1, None)]
 Count = Annotated[int, (0, None)]
 Rate = Annotated[float, (0, None)]
 Fraction = Annotated[float, (0, 1)]
+Decay = Annotated[float, (0, 0.999999)]
 
 
 @dataclass
@@ -21,8 +22,9 @@ class TrainConfig:
     parallel: Literal["ddp", "fsdp"] | None = None  # Null: the launcher's choice, else `ddp`.
     shard_size: Positive | None = None  # FSDP: shard over this many processes, replicate over the groups.
     precision: Literal["fp32", "bf16", "fp16"] | None = None  # Null: the launcher's choice, else `fp32`.
-    ema: Annotated[float, (0, 0.999999)] = 0.0  # Decay of the weight average that is validated and exported; 0 is off.
+    ema: Decay = 0.0  # Decay of the weight average that is validated and exported; 0 is off.
     max_nonfinite_steps: Positive = 20  # Stop after this many skipped steps in a row.
+    stall_seconds: Count = 540  # Exit with a report after this long without progress; 0 is off.
 
     def __post_init__(self) -> None:
         if self.steps is not None and self.epochs is not None:
@@ -36,15 +38,20 @@ class TrainConfig:
 
 @dataclass
 class OptimizerConfig:
-    lr: Rate = 1e-4  # Peak learning rate of AdamW.
+    lr: Rate = 1e-4  # Peak learning rate.
     part_lr: dict[str, Rate | None] = field(default_factory=dict)  # Peak rate of a model part; 0 freezes it.
-    betas: list[Annotated[float, (0, 0.999999)]] = field(default_factory=lambda: [0.9, 0.95])  # AdamW's two betas.
+    betas: list[Decay] = field(default_factory=lambda: [0.9, 0.95])  # AdamW's two betas.
     eps: Rate = 1e-8  # AdamW's epsilon.
     weight_decay: Rate = 0.0  # Never applied to norms and biases.
     clip: Rate = 1.0  # Largest gradient norm; 0 is off.
-    schedule: Literal["cosine", "linear", "constant"] = "cosine"  # Decay after the warm-up.
+    # The decay after the warm-up. `wsd` stays at the peak, then decays linearly.
+    schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
     warmup_steps: Count = 0  # Steps of linear warm-up.
     final_lr_ratio: Fraction = 0.0  # Where the decay ends, as a share of the peak.
+    warmup_ratio: Fraction | None = None  # The warm-up as a share of the run. It takes the place of `warmup_steps`.
+    decay_ratio: Fraction = 0.2  # `wsd`: the share of the run, at its end, in which the rate decays.
+    kind: str = "adamw"  # `adamw`, `muon` (with AdamW for embeddings, heads and vectors), or a fork's own.
+    momentum: Decay = 0.95  # Muon's momentum.
 
     def __post_init__(self) -> None:
         if len(self.betas) != 2:
@@ -69,7 +76,7 @@ class RunConfig:
     """A script's config extends this with `data`, `model` and `loss`."""
 
     task: ClassVar[str] = ""
-    parts: ClassVar[tuple[str, ...]] = ()
+    parts: ClassVar[tuple[str, ...]] = ()  # without them, `part_lr` is checked once the model is built
 
     output_dir: str = ""  # The run folder. Empty: `runs/` plus the config's name.
     seed: Count = 0  # Seeds the data order, augmentation and new weights.
@@ -83,5 +90,5 @@ class RunConfig:
 
     def __post_init__(self) -> None:
         for part in self.optimizer.part_lr:
-            if part not in self.parts:
+            if self.parts and part not in self.parts:
                 raise RunError(f"optimizer.part_lr.{part}: no such part; the parts are {', '.join(self.parts)}")

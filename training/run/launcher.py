@@ -1,12 +1,18 @@
 """What `accelerate launch` asked for arrives in the environment. It is honoured or refused by name."""
 
 import os
+import re
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
+import torch
 
 from ..errors import RunError
 from ..settings import TrainConfig
+
+NVIDIA_DEVICES = Path("/dev")
+NVIDIA_DRIVER = Path("/proc/driver/nvidia/version")
 
 # variable: (the launcher's name for it, values that are fine, what to do instead)
 _REFUSED = {
@@ -67,6 +73,38 @@ def agree_with_launcher(train: TrainConfig, world_size: int) -> Layout:
     if train.shard_size and (parallel != "fsdp" or world_size % train.shard_size):
         raise RunError(f"train.shard_size needs train.parallel=fsdp and must divide the {world_size} processes")
     return Layout(parallel, precision or "fp32", train.shard_size, _env("FSDP_RESHARD_AFTER_FORWARD") != "false")
+
+
+def runs_on_cpu() -> bool:
+    """True where the CPU was asked for or is all there is. GPUs that CUDA cannot use are an error."""
+    if _env("ACCELERATE_USE_CPU") in ("true", "1") or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return True
+    if torch.cuda.is_available():
+        return False
+    devices = sorted(path.name for path in NVIDIA_DEVICES.glob("nvidia[0-9]*"))
+    if not devices:
+        return True
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:
+        reason = str(error)
+    else:
+        reason = "CUDA sees no device"
+    build = f"built for CUDA {torch.version.cuda}" if torch.version.cuda else "built without CUDA"
+    raise RunError(
+        f"this machine has NVIDIA GPUs ({', '.join(devices)}), but CUDA does not start, so the run would be on CPUs. "
+        f"The NVIDIA driver is {_driver_version()}, and torch {torch.__version__} is {build} "
+        "(CUDA 13 needs driver 580, CUDA 12 driver 525). Install a torch that fits the driver, or update the driver. "
+        f"To use the CPU on purpose, set CUDA_VISIBLE_DEVICES=-1. PyTorch says: {reason}"
+    )
+
+
+def _driver_version() -> str:
+    try:
+        version = re.search(r"\d{3,}\.\d+(\.\d+)?", NVIDIA_DRIVER.read_text())
+    except OSError:
+        return "not loaded"
+    return f"version {version[0]}" if version else "of an unknown version"
 
 
 def refuse_lost_processes(world_size: int) -> None:
