@@ -1,6 +1,7 @@
 """Bytes to the upright RGB picture that a viewer shows, and resizing in uint8."""
 
 import contextlib
+import functools
 import io
 import struct
 import threading
@@ -16,6 +17,7 @@ from PIL import Image, ImageCms
 from ..errors import BadSample
 from ..sample import Sample
 from ..settings import Limits
+from ..sources.archives import LFS_ADVICE, LFS_POINTER
 from .locate import locate, name_of, read_media
 
 # Left out are formats such as EPS, whose readers start other programs.
@@ -33,7 +35,16 @@ _DAMAGE = (
 _SIGNATURES = (b"\xff\xd8", b"\x89PNG", b"BM", b"II*\0", b"MM\0*", b"P5", b"P6")
 _MAY_BE_TURNED = (b"Exif\0\0", b"tiff:Orientation")
 _OPENING = threading.Lock()
-_TURNS = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}  # EXIF orientation to Image.Transpose
+_TURNS = {  # for each EXIF orientation, what makes the picture upright
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+ON_ITS_SIDE = (5, 6, 7, 8)  # the orientations that swap width and height
 
 
 def decode_image(place: bytes | str, limits: Limits, shortest: int | None = None) -> Image.Image:
@@ -53,14 +64,14 @@ def _decode(data: bytes, name: str, limits: Limits, shortest: int | None) -> Ima
         if shortest:
             image.draft(None, (2 * shortest, 2 * shortest))
         image.load()
-        turn = _TURNS.get(_orientation(image))
+        orientation = _orientation(image)
         image = _to_rgb(image)
     except _DAMAGE as error:
-        cause = "not a known image format" if isinstance(error, Image.UnidentifiedImageError) else error
+        cause = _unknown_format(data) if isinstance(error, Image.UnidentifiedImageError) else error
         raise BadSample("bad_image", f"cannot decode {name} ({cause})") from None
-    if turn is not None:
-        image = image.transpose(Image.Transpose(turn))
-    image.info = {"size": size[::-1] if turn in (2, 4, 5, 6) else size}
+    if orientation in _TURNS:
+        image = image.transpose(_TURNS[orientation])
+    image.info = {"size": size[::-1] if orientation in ON_ITS_SIDE else size}
     return image
 
 
@@ -79,9 +90,19 @@ def decode_pixels(
     return to_tensor(image), image.info["size"]
 
 
+def stored_frame(place: bytes | str, limits: Limits) -> tuple[tuple[int, int], int]:
+    """From a picture's header: its width and height as stored, and its EXIF orientation, from 1 to 8."""
+    try:
+        image = _open(read_media(place, limits))
+        orientation = _orientation(image)
+    except _DAMAGE as error:
+        raise BadSample("bad_image", f"cannot decode {name_of(place)} ({error})") from None
+    return image.size, orientation if orientation in _TURNS else 1
+
+
 def looks_like_picture(start: bytes) -> bool:
     """By a file's first 16 bytes. A GIF does not count, since it may move."""
-    return start.startswith(_SIGNATURES) or start[8:12] in (b"WEBP", b"avif")
+    return start.startswith(_SIGNATURES) or start[8:12] in (b"WEBP", b"avif") or _is_heif(start)
 
 
 def image_of(sample: Sample) -> bytes | str:
@@ -114,12 +135,35 @@ def stack(images: list[torch.Tensor]) -> torch.Tensor:
 
 def _open(data: bytes) -> Image.Image:
     """Reads the header. Our size limit takes the place of Pillow's, which is one for the whole process."""
+    formats = (*_FORMATS, "HEIF") if _is_heif(data) and _heif_reader() else _FORMATS
     with _OPENING:
         pillow_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
         try:
-            return Image.open(io.BytesIO(data), formats=_FORMATS)
+            return Image.open(io.BytesIO(data), formats=formats)
         finally:
             Image.MAX_IMAGE_PIXELS = pillow_limit
+
+
+def _is_heif(start: bytes) -> bool:
+    """Phones save these as `.heic`, and sometimes as `.jpg`."""
+    return start[4:8] == b"ftyp" and start[8:12] in (b"heic", b"heix", b"heim", b"heis", b"mif1")
+
+
+@functools.cache
+def _heif_reader() -> bool:
+    """It is optional, because its wheels bundle a codec under the GPL."""
+    try:
+        from pillow_heif import register_heif_opener
+    except ImportError:
+        return False
+    register_heif_opener()
+    return True
+
+
+def _unknown_format(data: bytes) -> str:
+    if _is_heif(data) and not _heif_reader():
+        return "HEIC needs one more package: `pip install pillow-heif`"
+    return f"it is {LFS_ADVICE}" if data.startswith(LFS_POINTER) else "not a known image format"
 
 
 def _orientation(image: Image.Image) -> Any:

@@ -1,19 +1,21 @@
 """From a source's `path` to its shards. A new kind of source is one function, and one line in `OPENERS`."""
 
+import dataclasses
 import os
 import re
 from collections.abc import Callable, Sequence
 
 from ..errors import DataError
 from ..settings import DataConfig, SourceConfig
-from .annotations import JSON_SUFFIXES, open_annotations
+from .annotations import open_annotations
 from .arrow import open_arrow
 from .base import Opening, Shard, Source
 from .cache import Cache
-from .folder import MEDIA_SUFFIXES, open_folders
+from .folder import open_folders
 from .hub import open_dataset
-from .paths import file_name, has_suffix, is_url, list_files, localise
-from .tar import TAR_SUFFIXES, open_tars
+from .kinds import find
+from .paths import file_name, is_url, localise
+from .tar import open_tars
 
 
 def _open_demo(opening: Opening) -> list[Shard]:
@@ -30,11 +32,10 @@ OPENERS: dict[str, Callable[[Opening], list[Shard]]] = {
     "folder": open_folders,
     "demo": _open_demo,
 }
-_BY_SUFFIX = {"wds": TAR_SUFFIXES, "arrow": (".arrow",), "datasets": (".parquet",), "annotations": JSON_SUFFIXES}
 _ONLY_FOR = {
     "config": ("datasets",),
     "revision": ("datasets",),
-    "split": ("datasets", "arrow"),
+    "split": ("datasets", "arrow", "folder"),
     "sequential": ("wds", "datasets"),
 }
 
@@ -61,38 +62,15 @@ def open_sources(
 
 def _open_shards(path: str, opening: Opening) -> list[Shard]:
     scheme, _, rest = path.partition("://")
-    kind, path = (scheme, rest) if scheme in OPENERS and rest else (_kind_of(localise(path), opening), path)
+    kind, path = (scheme, rest) if scheme in OPENERS and rest else (None, path)
+    found = find(localise(path), kind, opening)
+    if found.chosen:
+        opening = dataclasses.replace(opening, config=dataclasses.replace(opening.config, split=None, config=None))
     for key, kinds in _ONLY_FOR.items():
-        if getattr(opening.config, key) is not None and kind not in (*kinds, "demo"):
-            raise DataError(f"{path}: a source of this kind ({kind}) has no use for `{key}`")
-    opening.paths = [localise(path)]
-    return OPENERS[kind](opening)
-
-
-def _kind_of(path: str, opening: Opening) -> str:
-    if not os.path.isdir(path):
-        for kind, suffixes in _BY_SUFFIX.items():
-            if has_suffix(path.rstrip("}"), suffixes):
-                return kind
-        if os.path.exists(path):
-            raise DataError(
-                f"{path} is not a tar, Arrow, parquet or JSON file, nor a folder: convert it with tools.prepare"
-            )
-        if not is_url(path):
-            raise DataError(f"{path} does not exist")
-    try:
-        names = list_files(path, opening.limits.network_tries) if is_url(path) else os.listdir(path)
-    except OSError as error:
-        raise DataError(f"cannot list {path} ({error})") from None
-    for kind in ("arrow", "wds", "datasets"):
-        if any(has_suffix(name, _BY_SUFFIX[kind]) for name in names):
-            if any(has_suffix(name, MEDIA_SUFFIXES) for name in names):
-                raise DataError(
-                    f"{path} holds pictures and also {_BY_SUFFIX[kind][0]} files: "
-                    f"write {kind}:// or folder:// before it"
-                )
-            return kind
-    return "folder"
+        if getattr(opening.config, key) is not None and found.kind not in (*kinds, "demo"):
+            raise DataError(f"{path}: a source of this kind ({found.kind}) has no use for `{key}`")
+    opening.paths = found.paths
+    return OPENERS[found.kind](opening)
 
 
 def _default_name(path: str) -> str:
