@@ -41,9 +41,13 @@ _ONLY_FOR = {
 
 
 def open_sources(
-    configs: Sequence[SourceConfig], role: str, data: DataConfig, revisions: Sequence[str | None] = ()
+    configs: Sequence[SourceConfig],
+    role: str,
+    data: DataConfig,
+    revisions: Sequence[str | None] = (),
+    cache: Cache | None = None,
 ) -> list[Source]:
-    cache = Cache(data.cache_dir)
+    cache = cache or Cache(data.cache_dir)
     sources: list[Source] = []
     for index, config in enumerate(configs):
         paths = [config.path] if isinstance(config.path, str) else config.path
