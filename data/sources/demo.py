@@ -1,9 +1,11 @@
 """`demo://NAME/SPLIT`: small data sets, drawn once into real files in the cache."""
 
 import io
+import itertools
 import json
 import random
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +31,7 @@ WORDS = [
     "sun", "taxi", "tree", "wind", "wolf", "zoo",
 ]  # fmt: skip
 _SIDE, _VERSION = 64, 1
+_CAPTION = "a {colour} {shape} at the {place}"
 
 
 def demo_path(name: str, cache: Cache) -> str:
@@ -52,6 +55,14 @@ def _draw_shape(image: Image.Image, shape: str, colour: tuple[int, ...], x: floa
         (pen.ellipse if shape == "circle" else pen.rectangle)(box, colour)
 
 
+def _draw_in_box(image: Image.Image, shape: str, colour: tuple[int, ...], box: tuple[int, int, int, int]) -> None:
+    pen, (left, top, right, bottom) = ImageDraw.Draw(image), box
+    if shape == "triangle":
+        pen.polygon([((left + right - 1) / 2, top), (left, bottom - 1), (right - 1, bottom - 1)], colour)
+    else:
+        (pen.ellipse if shape == "circle" else pen.rectangle)((left, top, right - 1, bottom - 1), colour)
+
+
 def _colour(rng: random.Random, low: int, high: int) -> tuple[int, ...]:
     return tuple(rng.randint(low, high) for _ in range(3))
 
@@ -61,15 +72,76 @@ def _encode(image: Image.Image) -> bytes:
     return buffer.getvalue()
 
 
+def _shape_in_a_corner(rng: random.Random) -> tuple[bytes, dict[str, str]]:
+    """A picture, and its colour, shape and place."""
+    colour, shape, place = rng.choice(list(COLOURS)), rng.choice(SHAPES), rng.choice(list(PLACES))
+    image = Image.new("RGB", (_SIDE, _SIDE), _colour(rng, 0, 50))
+    x, y = (centre + rng.uniform(-2, 2) for centre in PLACES[place])
+    _draw_shape(image, shape, COLOURS[colour], x, y, rng.uniform(10, 13))
+    return _encode(image), {"colour": colour, "shape": shape, "place": place}
+
+
 def _write_shapes(folder: Path, count: int, rng: random.Random) -> None:
     """One of 72 captions: a colour, a shape and a corner."""
     with ShardWriter(folder, 1000) as shards:
         for index in range(count):
-            colour, shape, place = rng.choice(list(COLOURS)), rng.choice(SHAPES), rng.choice(list(PLACES))
-            image = Image.new("RGB", (_SIDE, _SIDE), _colour(rng, 0, 50))
-            x, y = (centre + rng.uniform(-2, 2) for centre in PLACES[place])
-            _draw_shape(image, shape, COLOURS[colour], x, y, rng.uniform(10, 13))
-            shards.write(f"{index:06d}", {"jpg": _encode(image), "txt": f"a {colour} {shape} at the {place}".encode()})
+            picture, facts = _shape_in_a_corner(rng)
+            shards.write(f"{index:06d}", {"jpg": picture, "txt": _CAPTION.format(**facts).encode()})
+
+
+def _write_shape_pairs(folder: Path, count: int, rng: random.Random) -> None:
+    """Preference pairs: the true caption, and one with a wrong colour, shape or corner."""
+    possible = {"colour": list(COLOURS), "shape": list(SHAPES), "place": list(PLACES)}
+    with ShardWriter(folder, 1000) as shards:
+        for index in range(count):
+            picture, facts = _shape_in_a_corner(rng)
+            changed = rng.choice(list(facts))
+            wrong = facts | {changed: rng.choice([value for value in possible[changed] if value != facts[changed]])}
+            row = {
+                "question": "Describe this in one sentence.",
+                "chosen": _CAPTION.format(**facts),
+                "rejected": _CAPTION.format(**wrong),
+            }
+            shards.write(f"{index:06d}", {"jpg": picture, "json": json.dumps(row).encode()})
+
+
+def _write_drawings(folder: Path, count: int, rng: random.Random) -> None:
+    """18 classes, each a colour and a shape. The corner, size and background vary within a class."""
+    with ShardWriter(folder, 1000) as shards:
+        for index in range(count):
+            picture, facts = _shape_in_a_corner(rng)
+            shards.write(f"{index:06d}", {"jpg": picture, "cls": "{colour} {shape}".format(**facts).encode()})
+
+
+def _write_scenes(folder: Path, count: int, rng: random.Random, shape_counts: tuple[int, ...]) -> None:
+    """Shapes of different colours in a picture of any size, and a question for each, whose answer is its box.
+
+    Corners lie on tenths of the picture's sides. A model that starts from nothing then learns in minutes, because the
+    last digits of its coordinates hold no noise.
+    """
+    with ShardWriter(folder, 1000) as shards:
+        for index in range(count):
+            across = rng.randint(8, 20)  # pixels in a tenth
+            down = round(across * rng.uniform(0.75, 1.33))
+            image = Image.new("RGB", (10 * across, 10 * down), _colour(rng, 0, 50))
+            corners = _corners_apart(rng.choice(shape_counts), rng)
+            names, boxes = [], []
+            for colour, (x, y) in zip(rng.sample(list(COLOURS), len(corners)), corners, strict=True):
+                shape, box = rng.choice(SHAPES), (x * across, y * down, (x + 3) * across, (y + 3) * down)
+                _draw_in_box(image, shape, COLOURS[colour], box)
+                names.append(f"{colour} {shape}")
+                boxes.append(box)
+            questions = [{"q": "Find the <ref-object>.", "a": "<bbox>"}] * len(boxes)
+            row = {"QA": questions, "objects": {"ref": names, "bbox": boxes}}
+            shards.write(f"{index:06d}", {"jpg": _encode(image), "json": json.dumps(row).encode()})
+
+
+def _corners_apart(count: int, rng: random.Random) -> list[tuple[int, int]]:
+    """The top left corners, in tenths, of squares of three tenths that do not overlap."""
+    while True:
+        corners = [(rng.randint(1, 6), rng.randint(1, 6)) for _ in range(count)]
+        if all(abs(x - u) >= 3 or abs(y - v) >= 3 for (x, y), (u, v) in itertools.combinations(corners, 2)):
+            return corners
 
 
 def _write_words(path: Path, count: int, rng: random.Random) -> None:
@@ -128,6 +200,10 @@ def _write_motion(path: Path, count: int, rng: random.Random) -> None:
 
 _SETS: dict[str, tuple[Callable[[Path, int, random.Random], None], tuple[int, int], str]] = {
     "shapes": (_write_shapes, (4000, 200), "shards"),
+    "shape_pairs": (_write_shape_pairs, (2000, 200), "shards"),
+    "drawings": (_write_drawings, (8000, 360), "shards"),
+    "one_shape": (partial(_write_scenes, shape_counts=(1,)), (3000, 100), "shards"),
+    "scenes": (partial(_write_scenes, shape_counts=(3,)), (6000, 100), "shards"),
     "words": (_write_words, (12000, 1000), "words.arrow"),
     "motion": (_write_motion, (2000, 200), "motion.jsonl"),
 }

@@ -1,238 +1,209 @@
-"""A caption or conversation row to tokens, targets and pixels; and examples to one flat row."""
+"""A row to tokens, labels and pixels; and examples to one flat row. data/recipes/batch.py lists the fields.
 
-import contextlib
-import itertools
+The steps, a file each: dialects/ reads the row into a conversation, loading.py decodes its media, boxes.py writes its
+boxes, dialogues.py chooses prompts and answers, sequences.py makes labelled tokens, and trees.py shares their prefix.
+"""
+
+import logging
 import random
+from collections import UserDict
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
 from ...errors import BadSample
-from ...media.images import decode_pixels, resize
-from ...media.locate import locate
-from ...media.video import FrameSampling, read_video
 from ...sample import Sample
 from ..base import Batch, Example, Recipe
+from ..batch import VLMExample
 from ..masking import IGNORED
-from .augment import augment
+from .boxes import has_boxes, write_boxes
 from .chat import Chat
-from .dialects import Conversation, Media, Turn, media_of, read_conversation
-from .pixels import pixels_for
-from .settings import VLMData
+from .conversation import Conversation, Turn, media_of
+from .dialects import read_conversation
+from .dialogues import Dialogue, answer_dialogues, asks_separately, pair_dialogues, question_dialogues, with_prompt
+from .families import family_for
+from .idle import idle_in_config, idle_in_rows
+from .loading import MediaLoader
+from .preview import preview, thumbnail
+from .sequences import Pixels, RowEncoder
+from .settings import Reads, VLMData
+from .trees import Tree, grow_trees
+
+log = logging.getLogger("triptych")
+_PROMPT_FIELDS = ("prompt_ids", "prompt_length", "question", "references", "choices", "scores", "box_frames")
 
 
 class VLMRecipe(Recipe):
-    """A batch has `media` (uint8 pixel inputs) and, under `host`, the flat `input_ids` and `labels` with each sample's
-    `lengths`. Validation adds `prompt_length` and `references`. `rows` holds each sample's own fields, for
-    new loss terms.
-    """
-
-    def __init__(self, config: VLMData, processor: Any) -> None:
-        self.config, self.processor, self.token_budget = config, processor, config.pack_tokens
-        self.chat, self.pixels = Chat(processor), pixels_for(processor, config)
-        self.max_length = min(config.max_length, config.pack_tokens or config.max_length)
+    def __init__(self, config: VLMData, processor: Any, reads: Reads = "answers", prompt: str | None = None) -> None:
+        """`reads` says what the objective needs: `answers` to imitate, chosen and rejected `pairs`, or only `prompts`
+        to generate from. With `prompts`, a `prompt` takes the place of the rows' own questions.
+        """
+        if prompt is not None and reads != "prompts":
+            raise ValueError('a prompt needs reads="prompts"')
+        self.config, self.processor, self.reads, self.prompt = config, processor, reads, prompt
+        self.token_budget, self.max_length = config.pack_tokens, config.longest_example
+        self.shuffles_media = config.val_control == "shuffle_media"
+        self.chat, self.family = Chat(processor, config.enable_thinking), family_for(processor, config)
+        self._warned: set[tuple[str, str]] = set()
+        for warning in idle_in_config(config, reads, self.chat, self.family):
+            log.warning("%s", warning)
 
     def examples(self, sample: Sample, rng: random.Random, train: bool) -> list[Example]:
-        config, conversation = self.config.for_source(sample.config), read_conversation(sample)
-        turns = self._write_turns(conversation, config, rng if train else None)
-        shown = [self._load(item, sample, config, rng, train) for item in media_of(turns)]
-        system = config.system if conversation.system is None else conversation.system
-        example = self._encode(system, turns, config)
-        row = {
-            name: value
-            for name, value in sample.row.items()
-            if isinstance(value, int | float) or (isinstance(value, str) and len(value) < 1000)
-        }
-        example |= {"row": row, "shown": shown[: example["media_count"]]}
-        if not train:
-            example |= {"references": conversation.captions or [example["answer"]], "again": (system, turns, config)}
-        return [example]
+        return self._examples(sample, rng, train, None)
+
+    def shuffled_examples(self, sample: Sample, others: Iterator[Sample], rng: random.Random) -> list[Example]:
+        return self._examples(sample, rng, False, others)
 
     def collate(self, examples: list[Example]) -> Batch:
-        validating = "references" in examples[0]
-        if validating and self.config.val_control == "shuffle_media":
-            self._pass_media_on(examples)
-        media, host = self.pixels.collate([inputs for example in examples for inputs in example["inputs"]])
-        flat = {
-            name: torch.from_numpy(np.concatenate([example[name] for example in examples]))
-            for name in ("input_ids", "labels")
+        media, layout = self.family.collate([inputs for example in examples for inputs in example["inputs"]])
+        host = {
+            "input_ids": torch.from_numpy(np.concatenate([example["input_ids"] for example in examples])),
+            "labels": torch.from_numpy(np.concatenate([example["labels"] for example in examples])),
+            "lengths": [len(example["labels"]) for example in examples],
+            "branches": [example["branches"] for example in examples],
+            "media": layout,
+            "media_owners": [index for index, example in enumerate(examples) for _ in example["inputs"]],
+            "pack_tokens": self.token_budget,
         }
-        batch: Batch = {"media": media, "rows": [example["row"] for example in examples]}
-        batch["host"] = {"lengths": [len(example["labels"]) for example in examples], "media": host, **flat}
-        if validating:
-            batch["host"] |= {
-                name: [example[name] for example in examples] for name in ("prompt_length", "references", "question")
-            }
-            batch["host"]["thumbnails"] = [_thumbnail(example["shown"]) for example in examples]
-        return batch
+        if "prompt_ids" in examples[0]:
+            host |= {name: [example[name] for example in examples] for name in _PROMPT_FIELDS}
+            host["thumbnails"] = [thumbnail(example["shown"]) for example in examples]
+        return {"host": UserDict(host), "media": media, "rows": [example["row"] for example in examples]}
 
     def length(self, sample: Sample) -> float:
-        conversation, config = read_conversation(sample), self.config.for_source(sample.config)
-        characters = sum(len(turn.text) for turn in conversation.turns) + max(
-            map(len, conversation.captions), default=0
-        )
-        return characters / 4 + sum(
-            256 if item.kind == "image" else 64 * config.frames for item in media_of(conversation.turns)
-        )
+        conversation, config = self._read(sample), self.config.for_source(sample.config)
+        turns = conversation.turns + conversation.rejected
+        captions = [len(caption) for caption in conversation.captions] or [0]
+        characters = sum(len(turn.text) + len(turn.reasoning) for turn in turns)
+        characters += sum(captions) if config.captions == "all" else max(captions)
+        return characters / 4 + sum(256 if item.kind == "image" else 64 * config.frames for item in media_of(turns))
 
     def preview(self, example: Example) -> dict[str, Any]:
-        runs = itertools.groupby(
-            zip(example["input_ids"], example["labels"], strict=True), lambda pair: pair[1] != IGNORED
-        )
-        pieces = [
-            (self.chat.encoder.decode([token for token, _ in run], skip_special_tokens=False), trained)
-            for trained, run in runs
-        ]
-        return {"pieces": pieces, "media": example["shown"]}
+        titles = ["chosen", "rejected"] if self.reads == "pairs" else []
+        return preview(example, self.chat.vocabulary, self.family, titles)
 
-    def _write_turns(self, conversation: Conversation, config: VLMData, rng: random.Random | None) -> list[Turn]:
-        """Fill in prompts and the caption, and apply the options that move turns. `rng` is None in validation."""
-        turns = conversation.turns
-        if conversation.captions:
-            turns[1].parts = [self._caption(conversation.captions, config, rng)]
-        for turn, after in itertools.pairwise(turns):
-            if (
-                turn.role == "user"
-                and after.role == "assistant"
-                and not turn.text.strip()
-                and (conversation.captions or conversation.is_qa)
-            ):
-                turn.parts.append(rng.choice(config.prompts) if rng else config.prompts[0])
-        opening = media_of(turns[:1])
-        paired = [turn.role for turn in turns] == ["user", "assistant"] * (len(turns) // 2)
-        if rng and config.shuffle_qa and paired and len(turns) > 2 and not media_of(turns[1:]):
-            turns[0].parts = [turns[0].text]
-            turns = [
-                turn
-                for pair in rng.sample(list(zip(turns[::2], turns[1::2], strict=True)), len(turns) // 2)
-                for turn in pair
-            ]
-            turns[0].parts[:0] = opening
-        if config.media_turn and opening and turns[0].text:
-            turns[:1] = [Turn("user", [*opening]), Turn("user", [turns[0].text])]
-        return turns
+    def idle_settings(self, samples: list[Sample]) -> list[str]:
+        return list(idle_in_rows(samples))
 
-    def _caption(self, captions: list[str], config: VLMData, rng: random.Random | None) -> str:
-        for caption in rng.sample(captions, len(captions)) if rng else captions:
-            # A token is at least a byte and at most a word, which spares most captions the counting.
-            if config.min_caption_tokens <= len(caption.split()) and len(caption.encode()) < config.max_caption_tokens:
-                return caption
-            if config.min_caption_tokens <= (count := self.chat.count(caption)) <= config.max_caption_tokens:
-                return caption
-        reason = "caption_too_short" if count < config.min_caption_tokens else "caption_too_long"
-        raise BadSample(
-            reason,
-            f"{caption!r:.60} has {count} tokens; {config.min_caption_tokens} to {config.max_caption_tokens} are kept",
-        )
+    def _read(self, sample: Sample) -> Conversation:
+        return read_conversation(sample, needs_answer=self.reads != "prompts")
 
-    def _load(self, item: Media, sample: Sample, config: VLMData, rng: random.Random, train: bool) -> dict[str, Any]:
-        """Decode into `item.loaded`, and describe it for previews."""
-        times = None
-        if item.kind == "image":
-            pixels, size = decode_pixels(locate(item.value, sample), config.limits)
-            frames = self.pixels.fit_image(pixels, config)[None]
+    def _examples(
+        self, sample: Sample, rng: random.Random, train: bool, others: Iterator[Sample] | None
+    ) -> list[Example]:
+        config, conversation = self.config.for_source(sample.config), self._read(sample)
+        if self.prompt is not None:
+            conversation = with_prompt(conversation, self.prompt)
+        loader = MediaLoader(self.family, sample, config, rng, train)
+        notes: list[str] = []
+        if others is not None:
+            loader.swap(media_of(conversation.turns + conversation.rejected), others)
+        if has_boxes(conversation) and (misfit := write_boxes(conversation, loader)):
+            self._note(notes, "boxes/do_not_fit", sample, misfit)
+        if conversation.rejected and self.reads == "answers":
+            message = "this is a preference row, and only its chosen answer is trained. loss.objective=dpo uses both"
+            self._note(notes, "preference/chosen_only", sample, message)
+
+        encoder, draws = RowEncoder(self.chat, loader, conversation, notes), rng if train else None
+        if self.reads == "prompts":
+            dialogues = question_dialogues(conversation, config, draws)
+            examples = [self._prompt_example(dialogue, encoder, conversation, sample) for dialogue in dialogues]
         else:
-            sampling = FrameSampling(
-                config.frames,
-                config.fps if config.frame_sampling == "fps" else None,
-                config.skip_short_videos,
-                item.start,
-                item.end,
-            )
-            draws = rng if train and config.frame_sampling == "random" else None
-            clip = read_video(
-                item.value,
-                sample,
-                sampling,
-                config.limits,
-                draws,
-                self.pixels.video_fit(config),
-                config.frame_folder_fps,
-            )
-            size, times, frames = clip.size, clip.times, torch.from_numpy(clip.frames).permute(0, 3, 1, 2)
-            if not train and config.val_control == "shuffle_frames":
-                frames = frames[rng.sample(range(len(frames)), len(frames))]
-        if train and config.augment:
-            frames = augment(frames, config.augment, rng)
-        item.loaded = frames[0] if item.kind == "image" else clip._replace(frames=frames)
-        return {"kind": item.kind, "size": size, "times": times, "frames": frames}
+            is_pair = self.reads == "pairs"
+            trees = [self._pair(conversation, encoder)] if is_pair else self._trees(conversation, encoder, draws)
+            examples = [self._answer_example(tree, encoder, conversation, sample, train) for tree in trees]
+        examples[0]["notes"] = notes
+        return examples
 
-    def _encode(self, system: str, turns: list[Turn], config: VLMData) -> Example:
-        spelled = [
-            Turn(turn.role, [piece for part in turn.parts for piece in self._spell(part, config)]) for turn in turns
-        ]
-        media = media_of(spelled)
-        texts, inputs = self.pixels.encode(media, config)
-        ids, answers = self.chat.encode(
-            system, spelled, [(item.kind, text) for item, text in zip(media, texts, strict=True)]
-        )
-        too_long = len(ids) > self.max_length and answers[-1][1] > self.max_length
-        if too_long and (config.too_long == "skip" or answers[0][0] >= self.max_length):
-            raise BadSample(
-                "too_long",
-                f"it has {len(ids)} tokens, {answers[0][0]} before its first answer; the limit is {self.max_length}",
-            )
-        if too_long and len(answers) > 1:
-            kept = max(1, sum(end <= self.max_length for _, end in answers))
-            last = [index for index, turn in enumerate(turns) if turn.role == "assistant"][kept - 1]
-            return self._encode(system, turns[: last + 1], config) | {"notes": ["cut/turns"]}
-        ids = ids[: self.max_length]
-        labels = [IGNORED] * len(ids)
-        for start, end in answers:
-            labels[start:end] = ids[start:end]
-        return {
+    def _trees(self, conversation: Conversation, encoder: RowEncoder, rng: random.Random | None) -> list[Tree]:
+        config = encoder.config
+        dialogues = answer_dialogues(conversation, config, self.chat, rng, encoder.notes)
+        groups = [encoder.sequences(dialogue, may_cut=config.too_long == "cut") for dialogue in dialogues]
+        # Validation answers one question an example, so there each independent question needs its own.
+        if rng or not asks_separately(conversation, config):
+            groups = [[sequence for group in groups for sequence in group]]
+        media_ids = self.chat.vocabulary.media_ids
+        return [tree for group in groups for tree in grow_trees(group, media_ids, self.max_length)]
+
+    def _pair(self, conversation: Conversation, encoder: RowEncoder) -> Tree:
+        """It is never cut, which could remove what the two answers differ in."""
+        dialogues = pair_dialogues(conversation, encoder.config)
+        sequences = [sequence for dialogue in dialogues for sequence in encoder.sequences(dialogue, may_cut=False)]
+        if len(sequences) != 2:
+            raise BadSample("bad_pair", "the chat template drops reasoning from one of the answers' earlier turns")
+        if sequences[0].pixels is not sequences[1].pixels:
+            raise BadSample("bad_pair", "the chosen and the rejected answer have different media")
+        if sequences[0].ids == sequences[1].ids:
+            raise BadSample("bad_pair", "the chosen and the rejected answer are the same")
+        trees = grow_trees(sequences, self.chat.vocabulary.media_ids, self.token_budget or 2 * self.max_length)
+        if len(trees) > 1:
+            raise BadSample("too_long", f"its prompt and two answers pass data.pack_tokens={self.token_budget}")
+        return trees[0]
+
+    def _answer_example(
+        self, tree: Tree, encoder: RowEncoder, conversation: Conversation, sample: Sample, train: bool
+    ) -> Example:
+        scored = tree.sequences[0 if self.reads == "pairs" else -1]
+        *prompt, answer = scored.turns
+        example = self._example(*tree.flat(), scored.pixels, prompt, answer, sample)
+        if not train:
+            example |= self._prompt_fields(encoder.prompt(prompt)[0], answer, example, conversation, sample)
+            example["prompt_length"] = scored.last_answer
+        return example
+
+    def _prompt_example(
+        self, dialogue: Dialogue, encoder: RowEncoder, conversation: Conversation, sample: Sample
+    ) -> Example:
+        """The dialogue in front of its last trained answer, or all of it if it ends with a question."""
+        prompt, answer = dialogue, None
+        if dialogue[-1].role == "assistant":
+            answers = [index for index, turn in enumerate(dialogue) if turn.role == "assistant"]
+            last = max(answers, key=lambda index: (dialogue[index].train, index))
+            prompt, answer = dialogue[:last], dialogue[last] if dialogue[last].train else None
+        ids, pixels = encoder.prompt(prompt)
+        example = self._example(ids, [IGNORED] * len(ids), [], pixels, prompt, answer, sample)
+        return example | self._prompt_fields(ids, answer, example, conversation, sample)
+
+    def _example(
+        self, ids: list[int], labels: list[int], branches: list[int],
+        pixels: Pixels, prompt: list[Turn], answer: Turn | None, sample: Sample,
+    ) -> Example:  # fmt: skip
+        example: VLMExample = {
             "input_ids": ids,
             "labels": labels,
-            "inputs": inputs,
-            "notes": ["cut/text"] * too_long,
-            "counts": {"tokens": len(ids), "targets": len(ids) - labels.count(IGNORED)},
-            "prompt_length": answers[-1][0],
-            "question": turns[-2].text,
-            "answer": turns[-1].text,
-            "media_count": len(media_of(turns)),
+            "branches": branches,
+            "inputs": pixels.inputs,
+            "shown": pixels.shown,
+            "question": next(turn.text for turn in reversed(prompt) if turn.role == "user"),
+            "answer": self.chat.answer_text(answer) if answer else "",
+            "row": sample.own_fields(),
+            "counts": {"tokens": len(ids), "targets": len(ids) - labels.count(IGNORED), "answers": len(branches) or 1},
+            "notes": [],
+        }
+        return dict(example)
+
+    def _prompt_fields(
+        self, prompt_ids: list[int], answer: Turn | None, example: Example, conversation: Conversation, sample: Sample
+    ) -> dict[str, Any]:
+        """What generating and scoring need. A row's listed references and choices belong to its last question."""
+        is_last = answer is None or answer is conversation.turns[-1]
+        listed = conversation.captions or (conversation.references if is_last else [])
+        return {
+            "prompt_ids": prompt_ids,
+            "prompt_length": len(prompt_ids),
+            "references": listed or ([example["answer"]] if example["answer"] else []),
+            "choices": conversation.choices if is_last else None,
+            "scores": getattr(sample.config, "scores", None),
+            "box_frames": [(*self.family.box_frame(shown), *shown["size"]) for shown in example["shown"]],
         }
 
-    def _spell(self, part: str | Media, config: VLMData) -> list[str | Media]:
-        """A video as this model takes it, with the sentence about its frames."""
-        if isinstance(part, str) or part.kind == "image":
-            return [part]
-        clip = part.loaded
-        pieces: list[str | Media] = (
-            [part] if self.pixels.takes_video else [Media("image", loaded=frame) for frame in clip.frames]
-        )
-        if config.state_frame_times:
-            pieces.append(
-                f"The video shows {len(clip.times)} frames, "
-                f"taken at {', '.join(f'{time:.1f}' for time in clip.times)} seconds. "
+    def _note(self, notes: list[str], note: str, sample: Sample, message: str) -> None:
+        """Count it in the run's metrics, and say it once for each source."""
+        notes.append(note)
+        if (sample.source, note) not in self._warned:
+            self._warned.add((sample.source, note))
+            log.warning(
+                "source %s, sample %r: %s. Such rows are counted as %s", sample.source, sample.key, message, note
             )
-        return pieces
-
-    def _pass_media_on(self, examples: list[Example]) -> None:
-        """Give each example the media of the one before it, kind by kind."""
-        conversations = [example["again"][1] for example in examples]
-        for kind in ("image", "video"):
-            groups = [
-                group for turns in conversations if (group := [item for item in media_of(turns) if item.kind == kind])
-            ]
-            loaded = [[item.loaded for item in group] for group in groups]
-            for index, group in enumerate(groups):
-                for item, other in zip(group, itertools.cycle(loaded[index - 1]), strict=False):
-                    item.loaded = other
-        for example in examples:
-            with contextlib.suppress(BadSample):  # a neighbour's larger picture may not fit; then it keeps its own
-                example |= self._encode(*example["again"])
-
-
-def _thumbnail(shown: list[dict[str, Any]]) -> Any:
-    """The first medium, small, with up to four frames side by side.
-
-    NumPy, since each tensor would cost a file descriptor.
-    """
-    if not shown:
-        return None
-    frames = shown[0]["frames"]
-    frames = frames[:: -(-len(frames) // 4)]
-    scale = min(1, 192 / max(frames.shape[2:]))
-    small = resize(frames, max(1, round(frames.shape[2] * scale)), max(1, round(frames.shape[3] * scale)))
-    return torch.cat(list(small), dim=2).permute(1, 2, 0).numpy()

@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from ...errors import DataError
-from ...settings import Count, DataConfig, Positive, SourceConfig
+from ...settings import EDITABLE, Count, DataConfig, Positive, SourceConfig
 
 Rate = Annotated[float, (1e-6, None)]
 Sampling = Literal["random", "middle", "fps"]
+BoxConvention = Literal["pixels", "norm1000", "norm1"]
+Reads = Literal["answers", "pairs", "prompts"]
 PROMPTS = (
     "Describe this in one sentence.",
     "Write a short caption for this.",
@@ -42,6 +44,10 @@ class VLMSource(SourceConfig):
     media_turn: bool | None = None  # Overrides `data.media_turn`.
     shuffle_qa: bool | None = None  # Overrides `data.shuffle_qa`.
     augment: list[Literal["crop", "flip", "randaugment"]] | None = None  # Overrides `data.augment`.
+    captions: Literal["random", "all"] | None = None  # Overrides `data.captions`.
+    independent_questions: bool | None = None  # Overrides `data.independent_questions`.
+    box_convention: BoxConvention | None = None  # Overrides `data.box_convention`.
+    scores: list[str] | None = field(default=None, metadata=EDITABLE)  # Overrides `metrics.scores`.
 
 
 @dataclass
@@ -51,6 +57,13 @@ class VLMData(DataConfig):
     system: str = "You are a helpful assistant."  # The system message of rows without one; empty for none.
     # Requests for a caption. Validation uses the first.
     prompts: list[str] = field(default_factory=lambda: list(PROMPTS))
+    # One of a row's captions, drawn anew each time; or all of them, after a picture that is computed once.
+    captions: Literal["random", "all"] = "random"
+    # Ask each question of a `QA` or `texts` row by itself, after media that are computed once.
+    independent_questions: bool = False
+    # What boxes that are already in the text are measured in, to have them converted. Null: they stay as they are.
+    box_convention: BoxConvention | None = None
+    enable_thinking: bool | None = None  # The chat template's switch of that name. Null: the template's default.
     min_caption_tokens: Count = 2  # Shorter captions are skipped and counted.
     max_caption_tokens: Positive = 127  # So are longer ones.
     max_length: Positive = 8192  # Tokens a sample, media included.
@@ -70,7 +83,7 @@ class VLMData(DataConfig):
     shuffle_qa: bool = False  # Reorder a row's question and answer pairs in training.
     # The same for all frames of a clip.
     augment: list[Literal["crop", "flip", "randaugment"]] = field(default_factory=list)
-    # Validate with a neighbour's media, or frames out of order.
+    # Validate with the media of other rows, or with frames out of order.
     val_control: Literal["shuffle_media", "shuffle_frames"] | None = None
 
     def __post_init__(self) -> None:
@@ -80,3 +93,8 @@ class VLMData(DataConfig):
                 raise DataError("data.prompts needs at least one prompt")
             if config.min_caption_tokens > config.max_caption_tokens:
                 raise DataError("data.min_caption_tokens is above data.max_caption_tokens")
+
+    @property
+    def longest_example(self) -> int:
+        """In tokens. An example is never split, so it must also fit a packed row."""
+        return min(self.max_length, self.pack_tokens or self.max_length)
