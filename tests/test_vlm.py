@@ -1,20 +1,15 @@
 import copy
-import json
 
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
-from pycocoevalcap.bleu.bleu import Bleu
-from pycocoevalcap.cider.cider import Cider
-from pycocoevalcap.rouge.rouge import Rouge
 from safetensors.torch import load_file
 from torch.nn.utils.rnn import pad_sequence
 
 import train_vlm
 from models import ModelError, load_vlm
 from models.vlm.head import cross_entropy
-from models.vlm.scores.captions import caption_scores, split_words
 from tests.support import jobs
 from tests.support.pretrained import REAL_TEMPLATES
 from tests.support.vlm import batch_of, chat, example_of, recipe_for, stock_inputs, target_of, text_of
@@ -32,7 +27,7 @@ STILLS = [ROWS[0], ROWS[1], chat(["picture.jpg", "and", "picture.jpg"], "left")]
 def model_settings(parts, family):
     if family in ("siglip", "clip"):
         return {"vision_encoder": getattr(parts, family), "language_model": parts.language}
-    return parts.smolvlm if family == "smolvlm" else parts.qwen(family)
+    return getattr(parts, family) if family in ("smolvlm", "mistral3") else parts.qwen(family)
 
 
 def build(model, *overrides):
@@ -60,7 +55,7 @@ def test_loss_and_gradients_equal_stock_transformers_on_padded_rows(parts, corpu
         if isinstance(settings, dict)
         else hf.AutoModelForImageTextToText.from_pretrained(settings)
     )
-    pads = family in ("qwen3_5", "qwen4")
+    pads = family == "qwen4"
     assert task.flat == (not pads and "model.flat_rows=false" not in options)
     assert ("trains on padded rows" in caplog.text) == (pads and "model.flat_rows=false" not in options)
 
@@ -141,7 +136,7 @@ def test_the_export_generates_with_stock_transformers_what_validation_did(parts,
     )
     recipe, task = build(settings, "data.max_pixels=1024", "metrics.max_new_tokens=4")
     find_checkpoint(tmp_path).load_weights(task)
-    assert recipe.chat.stop_id in stock.generation_config.eos_token_id
+    assert recipe.chat.stop_id in torch.tensor(stock.generation_config.eos_token_id)
     assert family == "smolvlm" or processor.video_processor.num_frames == 4
 
     with torch.no_grad():
@@ -256,25 +251,6 @@ def test_a_wrong_model_name_is_one_clear_error(parts):
     ):
         with pytest.raises(ModelError, match=message):
             recipe_for(name)
-
-
-def test_caption_scores_equal_pycocoevalcap(corpus):
-    captions = [
-        row["QA"][0]["a"] for name in ("text", "media") for row in map(json.loads, (corpus / f"{name}.jsonl").open())
-    ]
-    references = [captions[index : index + 3] for index in range(0, 36, 3)]
-    predictions = [f"{texts[0].title()}, {texts[1][:9]}." for texts in references]
-    truth = {i: [" ".join(split_words(text)) for text in texts] for i, texts in enumerate(references)}
-    guess = {i: [" ".join(split_words(text))] for i, text in enumerate(predictions)}
-    expected = {
-        "bleu4": Bleu(4).compute_score(truth, guess, verbose=0)[0][3],
-        "rouge_l": Rouge().compute_score(truth, guess)[0],
-        "cider": Cider().compute_score(truth, guess)[0],
-    }
-    assert min(expected.values()) > 0.1 and caption_scores(predictions, references) == pytest.approx(
-        expected | {"exact_match": 0}, abs=1e-6
-    )
-    assert caption_scores(["A  cat.", "a dog"], [["x", "a cat"], ["a dog too"]])["exact_match"] == 0.5
 
 
 def test_host_values_stay_on_the_host_when_fsdp_moves_a_batch(parts, corpus):

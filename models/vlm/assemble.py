@@ -1,5 +1,6 @@
 """A new VLM from a pretrained vision encoder and language model, as a stock LLaVA-OneVision."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -38,14 +39,14 @@ def assemble_processor(config: VLMConfig) -> Any:
     )
 
 
-def assemble_model(config: VLMConfig, processor: Any) -> Any:
+def assemble_model(config: VLMConfig, processor: Any, load: Callable[..., Any] = from_pretrained) -> Any:
     import transformers as hf
 
     shape = _vision_config(config)
     tower_class = hf.CLIPVisionModel if shape.model_type == "clip_vision_model" else hf.SiglipVisionModel
     with quiet_loading():  # the encoder's folder also holds a text tower, which is meant to be left
-        tower = from_pretrained(tower_class, config.vision_encoder or "", "model.vision_encoder", config=shape)
-    language = from_pretrained(hf.AutoModelForCausalLM, config.language_model or "", "model.language_model")
+        tower = load(tower_class, config.vision_encoder or "", "model.vision_encoder", config=shape)
+    language = load(hf.AutoModelForCausalLM, config.language_model or "", "model.language_model")
     if (known := language.get_input_embeddings().num_embeddings) < len(processor.tokenizer):
         language.resize_token_embeddings(len(processor.tokenizer), mean_resizing=False)
         for table in (language.get_input_embeddings().weight.data, language.get_output_embeddings().weight.data):
@@ -59,16 +60,9 @@ def assemble_model(config: VLMConfig, processor: Any) -> Any:
     )  # fmt: skip
     with torch.device("meta"):
         model = hf.LlavaOnevisionForConditionalGeneration(whole)
-    model.model.vision_tower, model.model.language_model, model.lm_head = (
-        tower,
-        language.base_model,
-        language.get_output_embeddings(),
-    )
-    model.config.vision_config, model.config.text_config, model.generation_config = (
-        tower.config,
-        language.config,
-        language.generation_config,
-    )
+    model.model.vision_tower, model.config.vision_config = tower, tower.config
+    model.model.language_model, model.config.text_config = language.base_model, language.config
+    model.lm_head, model.generation_config = language.get_output_embeddings(), language.generation_config
     model.model.multi_modal_projector = type(model.model.multi_modal_projector)(whole)
     newline = processor.tokenizer.encode("\n", add_special_tokens=False)[-1]
     model.model.image_newline = nn.Parameter(language.get_input_embeddings().weight[newline].detach().float().clone())

@@ -1,6 +1,9 @@
 """Loads processors and models. The family always comes from the model's own config."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +12,24 @@ import torch
 from ..loading import from_pretrained
 from ..task import ModelError
 from .assemble import assemble_model, assemble_processor
+from .internals import transposing_without_copies
 from .settings import VLMConfig
 from .templates import plain_template
 from .tiny import PATCH_SIZE, tiny_model, tiny_processor
 
-_TINY = "tiny://"
+TINY = "tiny://"
+_LOADS_WEIGHTS = ContextVar("loads_weights", default=True)
+loads_weights = _LOADS_WEIGHTS.get
+
+
+@contextmanager
+def without_weights() -> Iterator[None]:
+    """Inside this, models are built from their configs alone. Use it with the meta device or with fake tensors."""
+    token = _LOADS_WEIGHTS.set(False)
+    try:
+        yield
+    finally:
+        _LOADS_WEIGHTS.reset(token)
 
 
 def load_processor(config: VLMConfig) -> Any:
@@ -22,9 +38,9 @@ def load_processor(config: VLMConfig) -> Any:
 
     if config.name is None:
         processor = assemble_processor(config)
-    elif config.name.startswith(_TINY):
+    elif config.name.startswith(TINY):
         processor = tiny_processor(
-            config.name.removeprefix(_TINY), config.tiny.vision.get("patch_size", PATCH_SIZE), words=config.tiny.words
+            config.name.removeprefix(TINY), config.tiny.vision.get("patch_size", PATCH_SIZE), words=config.tiny.words
         )
     else:
         processor = from_pretrained(AutoProcessor, config.name, "model.name")
@@ -43,10 +59,11 @@ def load_processor(config: VLMConfig) -> Any:
 def load_stock_model(config: VLMConfig, processor: Any) -> Any:
     """Weights keep their stored type here, which leaves them memory-mapped until they are cast or sharded."""
     if config.name is None:
-        return assemble_model(config, processor)
-    if config.name.startswith(_TINY):
-        return tiny_model(config.name.removeprefix(_TINY), processor, config.tiny.text, config.tiny.vision)
-    model = _load(config.name, "model.name")
+        return assemble_model(config, processor, _pretrained)
+    if config.name.startswith(TINY):
+        return tiny_model(config.name.removeprefix(TINY), processor, config.tiny.text, config.tiny.vision)
+    with transposing_without_copies():
+        model = _load(config.name, "model.name")
     if hasattr(model.config, "image_grid_pinpoints"):  # the pixel budget may have narrowed them
         model.config.image_grid_pinpoints = processor.image_processor.image_grid_pinpoints
     return model
@@ -64,9 +81,21 @@ def _load(name: str, key: str) -> Any:
 
     adapter = Path(name).expanduser() / "adapter_config.json"
     if not adapter.exists():
-        return from_pretrained(AutoModelForImageTextToText, name, key, dtype="auto")
+        return _pretrained(AutoModelForImageTextToText, name, key, dtype="auto")
     from peft import PeftModel
 
     base = _load(json.loads(adapter.read_bytes())["base_model_name_or_path"], f"the base model of {name}")
+    if not loads_weights():
+        return base.float()
     merged = PeftModel.from_pretrained(base.float(), adapter.parent).merge_and_unload()
     return merged.requires_grad_(True)
+
+
+def _pretrained(kind: Any, name: str, key: str, **options: Any) -> Any:
+    """`kind.from_pretrained`, unless `without_weights` is in force."""
+    from transformers import AutoConfig
+
+    if loads_weights():  # kernels from the Hub would be fetched and swapped at every change of train and eval mode
+        return from_pretrained(kind, name, key, use_kernels=False, **options)
+    config = options.get("config") or from_pretrained(AutoConfig, name, key)
+    return kind.from_config(config) if hasattr(kind, "from_config") else kind(config)

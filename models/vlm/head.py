@@ -1,4 +1,4 @@
-"""Cross-entropy over a large vocabulary, a chunk of targets at a time. Sums are in fp32."""
+"""Cross-entropy and log-probabilities over a large vocabulary, a chunk of targets at a time. Sums are in fp32."""
 
 from typing import Any
 
@@ -12,23 +12,36 @@ def cross_entropy(
     hidden: torch.Tensor, labels: torch.Tensor, head: nn.Linear, chunk: int, softcap: float | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The summed loss of (N, width) states, and each target's loss without a gradient."""
-    device = hidden.device.type
-    dtype = (
-        torch.get_autocast_dtype(device)
-        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-        else hidden.dtype
-    )
+    device, dtype = hidden.device.type, hidden.dtype
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        dtype = torch.get_autocast_dtype(device)
     if head.bias is None and not softcap and dtype != torch.float16 and torch.is_grad_enabled():
         return _OnePass.apply(hidden, head.weight, labels, chunk, dtype)
-
-    # In fp16 the gradient must wait for the loss scale, so here the logits are computed a second time.
-    def losses(states: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
-        logits = head(states).float()
-        return F.cross_entropy(softcap * (logits / softcap).tanh() if softcap else logits, wanted, reduction="none")
-
-    pairs = zip(hidden.split(chunk), labels.split(chunk), strict=True)
-    each = torch.cat([checkpoint(losses, *pair, use_reentrant=False) for pair in pairs])
+    # In fp16 the gradient must wait for the loss scale.
+    each = -log_probs(hidden, labels, head, chunk, softcap)
     return each.sum(), each.detach()
+
+
+def logits_of(hidden: torch.Tensor, head: nn.Linear, softcap: float | None = None) -> torch.Tensor:
+    """(N, width) to (N, vocabulary), in fp32."""
+    logits = head(hidden).float()
+    return softcap * (logits / softcap).tanh() if softcap else logits
+
+
+def log_probs(
+    hidden: torch.Tensor, labels: torch.Tensor, head: nn.Linear, chunk: int, softcap: float | None = None,
+    temperature: float = 1.0,
+) -> torch.Tensor:  # fmt: skip
+    """Each label's log-probability, (N,), with a gradient. The backward pass computes each chunk's logits again."""
+
+    def of_chunk(states: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
+        logits = logits_of(states, head, softcap)
+        return -F.cross_entropy(logits if temperature == 1 else logits / temperature, wanted, reduction="none")
+
+    if len(hidden) <= chunk:
+        return of_chunk(hidden, labels)
+    pairs = zip(hidden.split(chunk), labels.split(chunk), strict=True)
+    return torch.cat([checkpoint(of_chunk, *pair, use_reentrant=False, preserve_rng_state=False) for pair in pairs])
 
 
 class _OnePass(torch.autograd.Function):

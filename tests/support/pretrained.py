@@ -17,6 +17,7 @@ REAL_TEMPLATES = {
     "qwen3_vl": "qwen3_vl",
     "qwen3_vl_moe": "qwen3_vl",
     "qwen3_5": "qwen3_5_think",
+    "qwen3_5_moe": "qwen3_5_think",
     "qwen4": "qwen3_8",
 }
 SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -25,6 +26,11 @@ _SPEAKERS = (
     "{% for p in m.content %}{{ p.text if p.type == 'text' else '<image>' }}{% endfor %}<end_of_utterance>\n"
     "{% endfor %}"
     "{% if add_generation_prompt %}Assistant:{% endif %}"
+)
+_INSTRUCTIONS = (
+    "{% for m in messages %}{{ '[INST]' if m.role == 'user' else '' }}"
+    "{% for p in m.content %}{{ p.text if p.type == 'text' else '[IMG]' }}{% endfor %}"
+    "{{ {'user': '[/INST]', 'assistant': '</s>'}.get(m.role, '') }}{% endfor %}"
 )
 
 
@@ -112,4 +118,19 @@ def write_all(root):
         pad_token_id=tokenizer.pad_token_id,
     )
     found.smolvlm = save("smolvlm", hf.Idefics3ForConditionalGeneration(config), processor)
+    found.mistral3 = save("mistral3", *mistral3())
     return found
+
+
+def mistral3():
+    tokenizer = byte_tokenizer(["[INST]", "[/INST]", "</s>", "[IMG]", "[IMG_BREAK]", "[IMG_END]"], eos_token="</s>")
+    images = hf.PixtralImageProcessor(size={"longest_edge": 64}, patch_size=8)
+    processor = hf.PixtralProcessor(images, tokenizer, patch_size=8, spatial_merge_size=2, chat_template=_INSTRUCTIONS)
+    config = hf.Mistral3Config(
+        vision_config={"model_type": "pixtral", "image_size": 64, "patch_size": 8, "head_dim": 16, **SIZES},
+        text_config={"model_type": "mistral", "vocab_size": len(tokenizer), "sliding_window": None, **SIZES}
+        | {"num_key_value_heads": 1, "head_dim": 16},
+        image_token_index=processor.image_token_id,
+        spatial_merge_size=2,
+    )
+    return hf.Mistral3ForConditionalGeneration(config), processor

@@ -1,0 +1,54 @@
+"""The reference model, from which DPO and GRPO's KL term measure the trained one.
+
+It is never saved: every launch of a run builds the same one from the config.
+"""
+
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from ..checkpoints import read_checkpoint
+from ..loading import load_exactly
+from ..task import ModelError
+from .build import loads_weights
+from .settings import VLMConfig, VLMLoss
+
+if TYPE_CHECKING:
+    from .task import VLMTask
+
+
+def adapters_off_is_exact(config: VLMConfig, trained_parts: Collection[str]) -> bool:
+    """Switching the adapters off gives the starting model only if nothing else trains."""
+    return config.lora is not None and set(trained_parts) <= {"lora", *config.lora.parts}
+
+
+def load_reference(task: "VLMTask", origin: str | None, kind: "type[VLMTask]") -> "VLMTask":
+    """A second task with the weights of `origin`: a Hub name, an export, a run or a checkpoint. None: as at step 0."""
+    config = replace(task.config, activation_checkpointing=False, lora=None)
+    stored = None
+    if origin and loads_weights():
+        folder = Path(origin).expanduser()
+        stored = read_checkpoint(folder, "model.")
+        if not stored:
+            name = str(folder / "export") if (folder / "export").is_dir() else origin
+            config = replace(config, name=name, vision_encoder=None, language_model=None)
+        elif any(".lora_" in name for name in stored[0]):
+            config = replace(config, lora=task.config.lora)
+    with torch.random.fork_rng(devices=[]):  # weights that start at random come out as the task's did
+        torch.set_rng_state(task.initial_random_state)
+        loss = VLMLoss(chunk_tokens=task.loss.chunk_tokens)
+        reference = kind(config, loss, task.metrics, task.processor, task.stop_id)
+    if stored:  # a checkpoint may leave out the frozen weights, which the base model has supplied
+        names = {name.replace(".base_layer.", "."): name for name in reference.model.state_dict()}
+        weights = {names.get(name, name): tensor for name, tensor in stored[0].items()}
+        load_exactly(reference.model, reference.model.state_dict() | weights, origin)
+    ours, theirs = ((each.model.config.model_type, each.text_config.vocab_size) for each in (task, reference))
+    if ours != theirs:
+        raise ModelError(
+            f"the reference {origin} is a {theirs[0]} with {theirs[1]} tokens, "
+            f"and the model a {ours[0]} with {ours[1]}: they must read the same inputs"
+        )
+    return reference
