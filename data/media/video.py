@@ -21,7 +21,7 @@ from .images import decode_image, looks_like_picture, resize, to_tensor
 from .locate import locate, name_of, read_media
 from .video_decode import Clip, Fit, FrameSampling, decode_clip
 
-__all__ = ["Clip", "FrameSampling", "read_video"]
+__all__ = ["Clip", "FrameSampling", "frames_in", "read_video"]
 
 
 def read_video(
@@ -35,7 +35,7 @@ def read_video(
         return _from_pictures(places, sampling, limits, fit, folder_fps)
     place = places[0]
     try:
-        if isinstance(place, str) and (pictures := _pictures_in(place, limits)):
+        if isinstance(place, str) and (pictures := frames_in(place, limits)):
             return _from_pictures([*pictures], sampling, limits, fit, folder_fps)
         clip = _from_container(place, sampling, limits, fit)
         return clip or _from_pictures(
@@ -117,7 +117,7 @@ def _decode(place: bytes | str, sampling: FrameSampling, limits: Limits, fit: Fi
         ) from None
 
 
-def _pictures_in(place: str, limits: Limits) -> list[str]:
+def frames_in(place: str, limits: Limits) -> list[str]:
     """A folder's frames, in the order of the numbers in their names. Empty for anything else."""
     if not (os.path.isdir(place) or (is_url(place) and not is_http(place) and "." not in posixpath.basename(place))):
         return []

@@ -102,6 +102,7 @@ class VLMHost(TypedDict):
     # For each medium: the width and height that the model's box coordinates span, then the original's.
     box_frames: NotRequired[list[list[tuple[int, int, int, int]]]]
     thumbnails: NotRequired[list[np.ndarray | None]]  # the first medium, small, as (H, W, 3) uint8
+    control_ids: NotRequired[list[int]]  # one list for the batch: the tokens to leave out of a decoded answer
 
 
 class VLMBatch(BatchFields):

@@ -80,5 +80,11 @@ class MediaLoader:
         clip = read_video(item.value, sample, sampling, config.limits, draws, fit, saved_rate)
         frames = torch.from_numpy(clip.frames).permute(0, 3, 1, 2)
         if not self.train and config.val_control == "shuffle_frames":
-            frames = frames[self.rng.sample(range(len(frames)), len(frames))]
+            frames = frames[_another_order(len(frames), self.rng)]
         return Shown(kind="video", frames=frames, size=clip.size, times=clip.times, duration=clip.duration)
+
+
+def _another_order(count: int, rng: random.Random) -> list[int]:
+    """A short clip often draws its own order, which would be no control."""
+    order = rng.sample(range(count), count)
+    return order[::-1] if order == sorted(order) else order

@@ -69,6 +69,7 @@ class VLMRecipe(Recipe):
         }
         if "prompt_ids" in examples[0]:
             host |= {name: [example[name] for example in examples] for name in _PROMPT_FIELDS}
+            host["control_ids"] = sorted(self.chat.vocabulary.control_ids)
             host["thumbnails"] = [thumbnail(example["shown"]) for example in examples]
         return {"host": UserDict(host), "media": media, "rows": [example["row"] for example in examples]}
 
