@@ -45,11 +45,8 @@ def load_exactly(module: nn.Module, weights: dict[str, torch.Tensor], origin: ob
     if any(problems.values()):
         listed = "; ".join(f"{kind}: {', '.join(names)}" for kind, names in problems.items() if names)
         raise ModelError(f"{origin} does not fit the model. {listed}")
-    for (
-        name,
-        tensor,
-    ) in weights.items():  # shared, not copied, so that memory-mapped weights stay so until they are sharded
-        own[name].data = tensor
+    for name, tensor in weights.items():
+        own[name].data = tensor  # shared, not copied, so that memory-mapped weights stay so until they are sharded
 
 
 def from_pretrained(kind: Any, name: str, key: str, **options: Any) -> Any:

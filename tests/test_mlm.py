@@ -1,3 +1,4 @@
+import json
 import random
 from collections import Counter
 
@@ -13,7 +14,7 @@ from data.recipes.base import make_batch
 from data.recipes.mlm import MLMSource
 from data.sample import Sample
 from models import load_mlm
-from models.mlm.task import _recall
+from models.mlm.metrics import recall
 from models.mlm.vision import rotate
 from tests.support import files, jobs
 from tests.support.pretrained import byte_tokenizer
@@ -185,7 +186,7 @@ def test_word_in_image_ranks_a_word_against_its_absent_neighbours(parts):
 
 def test_recall_counts_any_caption_of_a_picture():
     pictures, texts = torch.eye(3)[[0, 0, 1, 2]], torch.tensor([[1, 0, 0], [0, 0.9, 0], [0, 0.8, 0], [0, 0, 1]])
-    figures = _recall(torch.stack([pictures, texts]), ["a", "a", "b", "c"])
+    figures = recall(torch.stack([pictures, texts]), ["a", "a", "b", "c"])
     assert [figures[f"{way}_recall@1"] for way in ("image_to_text", "text_to_image")] == pytest.approx([2 / 3, 3 / 4])
 
 
@@ -222,3 +223,14 @@ def test_exports_load_whole_and_as_stock_parts(corpus, parts, tmp_path, vision):
     else:
         stock = hf.AutoModelForMaskedLM.from_pretrained(tmp_path / "export")
         torch.testing.assert_close(stock(inputs[0][:1]).logits, task.model(inputs[0][:1]))
+
+
+def test_the_shuffled_control_is_the_same_at_any_batch_size_and_differs_from_the_true_pictures(corpus, tmp_path):
+    """Neighbouring rows share a picture here, as the questions of a VQA set do."""
+    rows = [(f"v{i}", {"jpg": files.jpeg(i // 3), "txt": " ".join(files.WORDS[i:]).encode()}) for i in range(9)]
+    words = [f"data.val=[{files.write_tar(tmp_path / 'val.tar', rows)}]", "optimizer.lr=1e-2", "eval.batch_size=1"]
+    last = jobs.train("mlm", tmp_path / "run", corpus / "shards", *words)[-1]
+    assert last["val/perplexity_shuffled"] != pytest.approx(last["val/perplexity"], rel=1e-5)
+    jobs.run("tools.evaluate", tmp_path / "run", "eval.batch_size=9", "--output", tmp_path)
+    together = json.loads((tmp_path / "metrics.json").read_text())
+    assert together["val/perplexity_shuffled"] == pytest.approx(last["val/perplexity_shuffled"], rel=1e-5)

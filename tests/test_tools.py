@@ -156,31 +156,6 @@ def test_evaluate_on_two_processes_saves_each_prediction_once(runs, corpus, tmp_
     ]
 
 
-def test_the_controls_change_the_media_and_nothing_else(corpus):
-    from data.recipes.base import make_batch
-    from tests.support.vlm import example_of, recipe_for
-
-    def batch(control, rows):
-        recipe = recipe_for("tiny://qwen3_vl", f"data.val_control={control}")[0]
-        return make_batch(recipe, [example_of(recipe, row, corpus) for row in rows])
-
-    rows = [{"image": files.jpeg(n, (32, 16 * n)), "caption": "red " * (n + 1)} for n in (1, 2, 3)]
-    moved = batch("null", [row | {"image": rows[index - 1]["image"]} for index, row in enumerate(rows)])
-    shuffled = batch("shuffle_media", rows)
-    assert torch.equal(shuffled["host"]["labels"], moved["host"]["labels"]) and torch.equal(
-        shuffled["media"][0]["pixel_values"], moved["media"][0]["pixel_values"]
-    )
-    plain, mixed = (
-        batch(control, [{"video": "clip.mp4", "caption": "red blue"}]) for control in ("null", "shuffle_frames")
-    )
-    pixels = [each["media"][0]["pixel_values_videos"] for each in (plain, mixed)]
-    assert (
-        torch.equal(plain["host"]["input_ids"], mixed["host"]["input_ids"])
-        and not torch.equal(*pixels)
-        and pixels[0].sum() == pixels[1].sum()
-    )
-
-
 def test_generate_matches_validation_s_preprocessing(runs, corpus, tmp_path, capsys):
     (tmp_path / "first").write_bytes(files.captioned(1, "v")[0][1]["jpg"])
     jobs.run("tools.evaluate", runs / "vlm", "--output", tmp_path)

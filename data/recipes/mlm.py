@@ -15,10 +15,11 @@ from ..sample import Sample
 from ..settings import DataConfig, Fraction, Positive, SourceConfig
 from ..sources import open_sources
 from ..stream.shuffle import permute
-from .base import Batch, Example, Recipe
+from .base import Batch, Example, Recipe, first_different
 from .masking import IGNORED, mask_tokens
 
 Degrees = Annotated[float, (0, 180)]
+_LONGEST_WORD = 100  # characters; WordPiece makes one unknown token of a longer word
 
 
 @dataclass
@@ -42,16 +43,14 @@ class MLMData(DataConfig):
 
 
 class MLMRecipe(Recipe):
-    """A batch has `texts`; `clean_ids`, `masked_ids`, `labels`, `attention_mask` and `word_ids`, each (B, T);
-    `targets`, the flat positions of the labels; and `images`, (B, 3, S, S) uint8, with `angles` for the
-    device to turn them by.
-    """
+    """`MLMBatch` in batch.py lists a batch's fields."""
 
     def __init__(self, config: MLMData, tokenizer: Any, images: bool = True) -> None:
         if tokenizer.mask_token_id is None or tokenizer.pad_token_id is None or not tokenizer.is_fast:
             raise DataError(f"the tokenizer {tokenizer.name_or_path} must be a fast one with mask and padding tokens")
         self.config, self.tokenizer, self.images = config, tokenizer, images
         self.one_example_a_sample = config.captions != "all"
+        self.shuffles_media = images
         self.encoder = copy.deepcopy(tokenizer.backend_tokenizer)
         self.encoder.encode_special_tokens = True  # "[MASK]" in a caption stays text
         self.encoder.no_padding()
@@ -67,7 +66,17 @@ class MLMRecipe(Recipe):
             captions = [rng.choice(captions) if train and config.captions == "random" else captions[0]]
         examples = [self._mask(text, config, rng) for text in captions]
         picture = self.picture(sample) if self.images else {}
-        return [e | picture | {"angle": rng.uniform(-1, 1) * config.rotation * train} for e in examples]
+        largest_angle = config.rotation if train else 0
+        return [example | picture | {"angle": rng.uniform(-1, 1) * largest_angle} for example in examples]
+
+    def shuffled_examples(self, sample: Sample, others: Iterator[Sample], rng: random.Random) -> list[Example]:
+        """Validation reads each text twice: with its own picture, and with that of another row."""
+        examples = self.examples(sample, rng, train=False)
+        try:
+            other = first_different(examples[0]["image"], others, lambda row: [self.picture(row)["image"]])
+        except BadSample:
+            return examples  # a source with one picture has no control, and is validated all the same
+        return [example | {"other_image": other} for example in examples]
 
     def picture(self, sample: Sample) -> Example:
         side = self.config.image_size
@@ -87,6 +96,8 @@ class MLMRecipe(Recipe):
             batch["images"] = stack([example["image"] for example in examples])
             if any(example["angle"] for example in examples):
                 batch["angles"] = torch.tensor([example["angle"] for example in examples])
+            if any("other_image" in example for example in examples):
+                batch["other_images"] = stack([example.get("other_image", example["image"]) for example in examples])
         return batch
 
     def preview(self, example: Example) -> dict[str, Any]:
@@ -97,11 +108,10 @@ class MLMRecipe(Recipe):
         )
         pieces = [(self.tokenizer.decode([token for token, _ in run]) + " ", trained) for trained, run in runs]
         target = self.tokenizer.decode([label for label in example["labels"] if label != IGNORED])
-        media = (
-            [{"kind": "image", "size": example["size"], "frames": rotate(example["image"], example["angle"])[None]}]
-            if self.images
-            else []
-        )
+        media = []
+        if self.images:
+            frames = rotate(example["image"], example["angle"])[None]
+            media.append({"kind": "image", "size": example["size"], "frames": frames})
         return {
             "pieces": pieces,
             "text": self.tokenizer.decode(example["masked_ids"]),
@@ -110,7 +120,10 @@ class MLMRecipe(Recipe):
         }
 
     def _mask(self, text: str, config: MLMData, rng: random.Random) -> Example:
-        encoding, notes = self.encoder.encode(text, add_special_tokens=False), []
+        notes = []
+        if len(text) > _LONGEST_WORD * config.max_length:  # the tokenizer would take gigabytes for a huge row
+            text, notes = text[: _LONGEST_WORD * config.max_length], ["cut/text"]
+        encoding = self.encoder.encode(text, add_special_tokens=False)
         room = config.max_length - self.encoder.num_special_tokens_to_add(False)
         if len(encoding) > room:
             keep = encoding.word_ids.index(encoding.word_ids[room])

@@ -53,9 +53,8 @@ def build_image_bert(config: MLMConfig, tokenizer: Any, image_size: int, max_len
         from_pretrained(AutoConfig, config.text, "model.text") if config.text else fresh, config.text_config, "text"
     )
     if shape.model_type != "bert" or shape.is_decoder:
-        raise ModelError(
-            f"model.text must be a BERT encoder, not {shape.model_type}{' in decoder mode' * shape.is_decoder}"
-        )
+        mode = " in decoder mode" if getattr(shape, "is_decoder", False) else ""
+        raise ModelError(f"model.text must be a BERT encoder, not {shape.model_type}{mode}")
     if max_length > shape.max_position_embeddings or len(tokenizer) > shape.vocab_size:
         raise ModelError(
             f"this BERT has {shape.max_position_embeddings} positions and {shape.vocab_size} tokens, "

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from ..task import Positive, Weight
+from ..task import EDITABLE, Positive, Weight
 
 
 @dataclass
@@ -18,13 +18,15 @@ class MLMConfig:
     # Pixel mean and deviation. Null: the backbone's own.
     normalization: Literal["imagenet", "clip", "half"] | None = None
     cross_layers: Positive | None = None  # How many of the last layers read the picture. Null: all.
-    compile: bool = field(default=False, metadata={"editable": True})  # `torch.compile` on the text layers.
+    compile: bool = field(default=False, metadata=EDITABLE)  # `torch.compile` on the text layers.
     # Recompute the transformer layers.
-    activation_checkpointing: bool = field(default=False, metadata={"editable": True})
+    activation_checkpointing: bool = field(default=False, metadata=EDITABLE)
 
 
 @dataclass
 class MLMLoss:
-    contrastive_weight: Weight = 0.0  # Image-text contrastive loss, with negatives from all ranks.
-    word_in_image_weight: Weight = 0.0  # Tell each word of the text from its neighbours, by the picture alone.
+    # Image-text contrastive loss, with negatives from all ranks.
+    contrastive_weight: Weight = field(default=0.0, metadata=EDITABLE)
+    # Tell each word of the text from its neighbours, by the picture alone.
+    word_in_image_weight: Weight = field(default=0.0, metadata=EDITABLE)
     word_neighbours: Positive = 63  # How many nearest vocabulary entries compete with each word.

@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -11,13 +11,22 @@ from safetensors.torch import save_file
 from torch import nn
 
 from ..loading import load_exactly, read_safetensors
-from ..pictures import MOST_SHOWN, draw_sheet
+from ..pictures import draw_sheet
 from ..task import Batch, ModelError, Record, Task, Term, shown
 from .build import load_mlm, save_image_bert
+from .metrics import accuracies, recall, score_each
 from .network import ImageBert
 from .settings import MLMLoss
 
 _EMBEDDING = 256
+
+
+class _Outputs(NamedTuple):
+    """What validation needs of a forward pass, beside its terms."""
+
+    losses: torch.Tensor  # (B,), each sample's sum
+    predictions: torch.Tensor  # the best guess at each target
+    embeddings: torch.Tensor | None  # (2, B, E), of the pictures and of the texts; with the contrastive loss
 
 
 class MLMTask(Task):
@@ -38,35 +47,33 @@ class MLMTask(Task):
         return self._terms(batch)[0]
 
     def part_of(self, parameter: str) -> str:
-        return (
-            "language"
-            if parameter.startswith("model.bert.")
-            else "vision"
-            if ".backbone." in parameter
-            else "connector"
-        )
+        if parameter.startswith("model.bert."):
+            return "language"
+        return "vision" if ".backbone." in parameter else "connector"
+
+    def base_model(self) -> str | None:
+        return self.model.bert.name_or_path or None
 
     def blocks(self) -> list[nn.Module]:
         vision = [self.model.vision.backbone] if self.model.vision else []
         return [*vision, *self.model.cross.values(), *self.model.bert.bert.encoder.layer]
 
-    def _terms(self, batch: Batch) -> tuple[dict[str, Term], dict[str, Any]]:
+    def _terms(self, batch: Batch) -> tuple[dict[str, Term], _Outputs]:
         vision = self.model.vision
         picture = vision(vision.prepare(batch["images"], batch.get("angles"))) if vision else None
         losses, predictions = self._predict(batch, picture)
         terms = {"mlm": Term.of_samples(losses, per="targets")}
-        seen = {"picture": picture, "predictions": predictions}
+        pair = None
         if picture is not None and self.loss.contrastive_weight:
             text = self.model.read(batch["clean_ids"], batch["attention_mask"], None)[:, 0]
             heads: Any = self.heads
             pair = F.normalize(torch.stack([heads.image(picture.mean(1)), heads.text(text)]).float(), dim=-1)
             terms["contrastive"] = Term.of_samples(self._contrast(pair, heads.log_scale), self.loss.contrastive_weight)
-            seen["pair"] = pair
         if picture is not None and self.loss.word_in_image_weight:
             terms["word_in_image"] = Term.of_samples(
                 self._find_words(batch, picture), self.loss.word_in_image_weight, "text_tokens"
             )
-        return terms, seen
+        return terms, _Outputs(losses, predictions, pair)
 
     def _predict(self, batch: Batch, picture: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
         """Each sample's summed loss, (B,), and the best guess at each target. Only targets get logits."""
@@ -97,28 +104,19 @@ class MLMTask(Task):
         return (-scores.log_softmax(-1)[..., 0] * (batch["word_ids"] >= 0)).sum(1)
 
     def evaluate(self, batch: Batch, generate: bool) -> tuple[dict[str, Term], Record]:
-        terms, seen = self._terms(batch)
-        record: Record = {"": _score(batch, terms["mlm"].sum, seen["predictions"])}
-        if seen["picture"] is not None:
-            # Each text gets the next picture that is not its own: a row's captions may be neighbours.
-            keys = batch["keys"]
-            others = [
-                next((j % len(keys) for j in range(i, i + len(keys)) if keys[j % len(keys)] != key), i)
-                for i, key in enumerate(keys)
-            ]
-            losses, predictions = self._predict(batch, seen["picture"][others])
-            if len(set(keys)) > 1:
-                record["_shuffled"] = _score(batch, losses.sum(), predictions)
-        if "pair" in seen:
-            record["pair"], record["keys"] = seen["pair"].cpu(), batch["keys"]
+        terms, outputs = self._terms(batch)
+        record: Record = {"scores": score_each(batch, outputs.losses, outputs.predictions)}
+        if self.model.vision:
+            # Under FSDP every rank must make this second pass, whether or not its source has other pictures.
+            others = batch.get("other_images", batch["images"])
+            scores = score_each(batch, *self._predict(batch, self.model.vision(self.model.vision.prepare(others))))
+            record["shuffled_scores"] = scores[(others != batch["images"]).flatten(1).any(1).cpu()]
+        if outputs.embeddings is not None:
+            record["embeddings"], record["keys"] = outputs.embeddings.cpu(), batch["keys"]
         if generate:
-            filled = (
-                batch["masked_ids"]
-                .flatten()
-                .index_put((batch["targets"],), seen["predictions"])
-                .view_as(batch["labels"])
-            )
-            record["pictures"] = [self._cell(batch, filled, row) for row in range(min(MOST_SHOWN, len(filled)))]
+            filled = batch["masked_ids"].flatten().index_put((batch["targets"],), outputs.predictions)
+            rows = filled.view_as(batch["labels"])
+            record["pictures"] = [self._cell(batch, rows, row) for row in range(len(rows))]
         return terms, record
 
     def _cell(self, batch: Batch, filled: torch.Tensor, row: int) -> tuple[Any, list[str]]:
@@ -129,19 +127,13 @@ class MLMTask(Task):
         return picture, [f"input: {masked}", f"model: {guess}", f"truth: {batch['texts'][row]}"]
 
     def summarize(self, records: list[Record]) -> dict[str, float]:
-        figures = {}
-        for suffix in ("", "_shuffled"):
-            if rows := [record[suffix] for record in records if suffix in record]:
-                loss, right, tokens, right_words, words = map(sum, zip(*rows, strict=True))
-                figures[f"token_accuracy{suffix}"], figures[f"word_accuracy{suffix}"] = (
-                    right / tokens,
-                    right_words / words,
-                )
-                figures[f"perplexity{suffix}"] = math.exp(min(loss / tokens, 50))
-        if "pair" in records[0]:
-            figures |= _recall(
-                torch.cat([r["pair"] for r in records], dim=1), [key for r in records for key in r["keys"]]
-            )
+        figures = accuracies(torch.cat([record["scores"] for record in records]))
+        if self.model.vision:
+            shuffled = accuracies(torch.cat([record["shuffled_scores"] for record in records]))
+            figures |= {f"{name}_shuffled": value for name, value in shuffled.items()}
+        if self.loss.contrastive_weight:
+            embeddings = torch.cat([record["embeddings"] for record in records], dim=1)
+            figures |= recall(embeddings, [key for record in records for key in record["keys"]])
         return figures
 
     def draw(self, records: list[Record], path: Path) -> None:
@@ -189,28 +181,3 @@ class _GatherWithGradient(torch.autograd.Function):
         total = gradients[0].clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total)
         return total.chunk(dist.get_world_size(), dim=1)[dist.get_rank()]
-
-
-def _score(batch: Batch, loss: torch.Tensor, predictions: torch.Tensor) -> tuple[float, int, int, int, int]:
-    """Loss, right tokens, tokens, right words and words. A word is right when all of its targets are."""
-    targets, length = batch["targets"], batch["labels"].shape[1]
-    right = predictions == batch["labels"].flatten()[targets]
-    words = targets // length * length + batch["word_ids"].flatten()[targets]
-    total = len(words.unique())
-    return float(loss), int(right.sum()), len(right), total - len(words[~right].unique()), total
-
-
-def _recall(pair: torch.Tensor, keys: list[str]) -> dict[str, float]:
-    """Retrieval over the whole set. Captions of one picture share its key, and any of them is a hit."""
-    numbers = {key: row for row, key in enumerate(keys)}
-    owner, once = torch.tensor([numbers[key] for key in keys]), torch.tensor(list(numbers.values()))
-    pictures, texts = (pair[0, once], once), (pair[1], owner)
-    figures: dict[str, float] = {}
-    for name, (queries, asked), (gallery, offered) in (
-        ("image_to_text", pictures, texts),
-        ("text_to_image", texts, pictures),
-    ):
-        best = torch.cat([(chunk @ gallery.T).topk(min(10, len(gallery))).indices for chunk in queries.split(1024)])
-        hits = offered[best] == asked[:, None]
-        figures |= {f"{name}_recall@{k}": hits[:, :k].any(1).float().mean().item() for k in (1, 5, 10)}
-    return figures
