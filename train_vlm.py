@@ -1,7 +1,7 @@
 """Train a vision-language model: `accelerate launch train_vlm.py CONFIG [key=value ...]`.
 
-To change what a sample becomes, see data/recipes/vlm/recipe.py; for the loss, models/vlm/task.py; for the step,
-training/step.py.
+To change what a sample becomes, see data/recipes/vlm/recipe.py; for the loss, models/vlm/objectives/;
+for the step, training/step.py. examples/distill.py forks this job.
 """
 
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from data import Stream, VLMData, VLMRecipe
-from models import VLMConfig, VLMLoss, VLMMetrics, VLMTask, load_processor
+from models import VLMConfig, VLMLoss, VLMMetrics, VLMTask, check_score_names, load_processor
 from tools.trained import vlm as trained
 from training import Job, RunConfig, command
 
@@ -25,13 +25,21 @@ class Config(RunConfig):
     loss: VLMLoss = field(default_factory=VLMLoss)
     metrics: VLMMetrics = field(default_factory=VLMMetrics)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for source in (*self.data.train, *self.data.val):
+            check_score_names(source.scores or [], f"the scores of source {source.name or source.path}")
+
 
 def build_recipe(config: Config) -> VLMRecipe:
-    return VLMRecipe(config.data, load_processor(config.model))
+    return VLMRecipe(config.data, load_processor(config.model), reads=config.loss.reads)
 
 
 def build_model(config: Config, recipe: VLMRecipe, task: type[VLMTask] = VLMTask) -> VLMTask:
-    return task(config.model, config.loss, config.metrics, recipe.processor, recipe.chat.stop_id)
+    model = task(config.model, config.loss, config.metrics, recipe.processor, recipe.chat.stop_id)
+    trained_parts = [part for part in config.parts if config.optimizer.rate(part)]
+    model.add_reference(trained_parts, config.init_from)  # only where the objective has one, as DPO does
+    return model
 
 
 JOB = Job(
@@ -43,6 +51,9 @@ JOB = Job(
     open_export=trained.open_export,
     recognises=trained.recognises,
     generate=trained.generate,
+    prompt_recipe=trained.prompt_recipe,
+    predict=trained.predict,
+    inference_settings=trained.inference_settings,
 )
 
 

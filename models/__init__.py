@@ -11,19 +11,28 @@ from .tokenizer.settings import TokenizerConfig, TokenizerLoss, TokenizerMetrics
 from .tokenizer.storage import load_visual_tokenizer
 from .tokenizer.task import TokenizerTask
 from .vlm.build import load_processor, load_vlm
-from .vlm.scores import SCORES
+from .vlm.families import FAMILIES, Family
+from .vlm.objectives import OBJECTIVES
+from .vlm.objectives.base import Objective
+from .vlm.objectives.rewards import REWARDS
+from .vlm.scores import SCORES, check_score_names
 from .vlm.scores.settings import VLMMetrics
 from .vlm.settings import VLMConfig, VLMLoss
 from .vlm.task import VLMTask
 
 __all__ = [
     "EDITABLE",
+    "FAMILIES",
+    "OBJECTIVES",
     "QUANTIZERS",
+    "REWARDS",
     "SCORES",
+    "Family",
     "MLMConfig",
     "MLMLoss",
     "MLMTask",
     "ModelError",
+    "Objective",
     "Quantizer",
     "Task",
     "Term",
@@ -36,6 +45,7 @@ __all__ = [
     "VLMMetrics",
     "VLMTask",
     "build_image_bert",
+    "check_score_names",
     "draw_sheet",
     "enable_recomputation",
     "from_pretrained",

@@ -8,6 +8,7 @@ from pycocoevalcap.cider.cider import Cider
 from pycocoevalcap.rouge.rouge import Rouge
 
 from models import ModelError
+from models.vlm.predictions import boxes_in_pixels
 from models.vlm.scores import CORPUS_SCORES, score, split_reasoning
 from models.vlm.scores.captions import split_words
 
@@ -93,7 +94,7 @@ def test_box_scores():
     assert score("box_f1", boxes(("cat", dog[1])), [boxes(dog)]) == 0
     assert score("box_f1", boxes(dog, cat)[:-12], [boxes(dog, cat)]) == pytest.approx(2 / 3)  # cut off
     for name in ("box_accuracy", "box_f1"):
-        assert [score(name, guess, ["[]"]) for guess in ("[]", boxes(dog))] == [1, 0]
+        assert [score(name, guess, ["[]"]) for guess in ("[]", "```json\n[]\n```", boxes(dog), "x y")] == [1, 1, 0, 0]
         tokens = "<|object_ref_start|>dog<|object_ref_end|><|box_start|>(0,0),(100,90)<|box_end|>"
         assert score(name, tokens, ["[]", boxes(dog)]) == 1
 
@@ -103,6 +104,14 @@ def test_a_reference_that_a_score_cannot_read_is_refused():
         score("box_f1", "[]", ['[{"point_2d": [1, 2]}]'])
     with pytest.raises(ModelError, match="references that are JSON"):
         score("json_match", "{}", ["a cat"])
+
+
+def test_predicted_boxes_go_back_to_the_original_pixels():
+    text = '[{"bbox_2d": [250, 500, 750, 1000], "label": "dog"}, {"point_2d": [100, 100]}]'
+    assert boxes_in_pixels(text, [(1000, 1000, 640, 480)]) == [
+        {"label": "dog", "box": [160, 240, 480, 480]},
+        {"label": None, "point": [64, 48]},
+    ]
 
 
 def test_reasoning_is_split_from_the_answer():

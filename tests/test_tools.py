@@ -12,10 +12,11 @@ import webdataset
 from PIL import Image
 
 from data import DataError
-from models import VLMTask, load_visual_tokenizer
+from models import VLMTask, load_visual_tokenizer, load_vlm
 from tests.support import files, jobs
 from tests.support.hub import Uploads
 from tests.support.server import serve
+from tests.support.vlm import chat, recipe_for, stock_inputs
 from training import RunError
 
 
@@ -156,14 +157,27 @@ def test_evaluate_on_two_processes_saves_each_prediction_once(runs, corpus, tmp_
     ]
 
 
+def stock_prompt(model, row, folder):
+    """The stock processor's inputs for a question: those of an answered one, up to the template's generation prompt."""
+    recipe = recipe_for(str(model))[0]
+    answered = {"messages": [*row["messages"], {"role": "assistant", "content": [{"type": "text", "text": "red"}]}]}
+    inputs = stock_inputs(recipe, [answered], folder)
+    answer = len(recipe.processor.tokenizer("red<|im_end|>\n").input_ids)
+    per_token = ("input_ids", "attention_mask", "mm_token_type_ids")
+    return inputs | {name: inputs[name][:, :-answer] for name in per_token}
+
+
 def test_generate_matches_validation_s_preprocessing(runs, corpus, tmp_path, capsys):
     (tmp_path / "first").write_bytes(files.captioned(1, "v")[0][1]["jpg"])
     jobs.run("tools.evaluate", runs / "vlm", "--output", tmp_path)
     expected = json.loads((tmp_path / "predictions.jsonl").read_text().splitlines()[0])["prediction"]
     assert printed(capsys, "tools.generate", runs / "vlm/export", tmp_path / "first") == expected + "\n"
-    assert printed(
-        capsys, "tools.generate", runs / "vlm/export", corpus / "clip.mp4", "--prompt", "Which way?"
-    ).endswith("\n")
+    row = chat(["clip.mp4", "Which way?"])
+    inputs = stock_prompt(runs / "vlm/export", row, corpus)
+    model, processor = load_vlm(runs / "vlm")
+    new = model.generate(**inputs, max_new_tokens=3, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+    words = [runs / "vlm/export", corpus / "clip.mp4", "--prompt", "Which way?", "data.system=Be brief."]
+    assert printed(capsys, "tools.generate", *words) == processor.decode(new, skip_special_tokens=True).strip() + "\n"
 
     assert "4 x 4 codes" in printed(
         capsys, "tools.generate", runs / "tokenizer", tmp_path / "first", "--output", tmp_path / "made.png"

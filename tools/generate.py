@@ -32,7 +32,7 @@ def main() -> None:
     if missing := [path for path in media if not is_url(path) and not Path(path).exists()]:
         raise RunError(f"{missing[0]} does not exist")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    job, trained = open_model(arguments.model, overrides, arguments.job)
+    job, trained = open_model(arguments.model, overrides, arguments.job, inference=True)
     if job.generate is None:
         raise RunError(f"the job {job.name} has no `generate` function")
     trained.model.to(device)

@@ -119,11 +119,12 @@ def open_trained(path: str, overrides: Sequence[str], job: Job | None = None) ->
 
 
 def open_model(
-    path: str, overrides: Sequence[str], job: Job | None = None, config_file: str | None = None
+    path: str, overrides: Sequence[str], job: Job | None = None, config_file: str | None = None, inference: bool = False
 ) -> tuple[Job, Trained]:
     """A run or checkpoint folder, an export, a model from elsewhere, or the untrained model of a config file.
 
-    The model is on the CPU, with the settings of its training or else those of `config_file`.
+    The model is on the CPU, with the settings of its training or else those of `config_file`. With `inference`, it
+    need not be able to compute its loss.
     """
     folder = Path(path).expanduser()
     if folder.suffix.lower() in (".yaml", ".yml"):
@@ -132,7 +133,8 @@ def open_model(
     if checkpoint := find_checkpoint(folder):
         recorded = checkpoint.state["config"]
         job = job_of(recorded, job, path)
-        trained = job.build(job.config_from(_with_model_of(recorded, settings), overrides))
+        values = _with_model_of(recorded, settings)
+        trained = job.build(job.config_from(job.inference_settings(values) if inference else values, overrides))
         checkpoint.load_weights(trained.model.float())
         return job, trained
     if (folder / "export").is_dir():
@@ -142,6 +144,7 @@ def open_model(
     else:
         _require_model(folder)
         job, values = job_of(settings or {}, job or _job_that_recognises(folder), config_file), settings or {}
+    values = job.inference_settings(values) if inference else values
     return job, job.open_export(job, str(folder) if folder.exists() else path, values, overrides)
 
 

@@ -2,9 +2,24 @@
 
 from .config import load_config
 from .errors import RunError, command
-from .job import Job, Request, Trained
+from .job import Job, Request, Sampling, Trained
 from .loop import fit
+from .optimizers import Group, optimizer_kind
 from .run.folder import start_run
-from .settings import RunConfig
+from .settings import OptimizerConfig, RunConfig
 
-__all__ = ["Job", "Request", "RunConfig", "RunError", "Trained", "command", "fit", "load_config", "start_run"]
+__all__ = [
+    "Group",
+    "Job",
+    "OptimizerConfig",
+    "Request",
+    "RunConfig",
+    "RunError",
+    "Sampling",
+    "Trained",
+    "command",
+    "fit",
+    "load_config",
+    "optimizer_kind",
+    "start_run",
+]

@@ -31,6 +31,14 @@ class Request(NamedTuple):
     device: torch.device  # where the model already is
 
 
+class Sampling(NamedTuple):
+    """How `tools.predict` draws each token."""
+
+    temperature: float = 0.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0  # 0 keeps every token
+
+
 def load_export_into_new_model(job: "Job", path: str, values: dict[str, Any], overrides: Sequence[str]) -> Trained:
     """The default export loader. `values` is the config that the export recorded."""
     trained = job.build(job.config_from(values, overrides))
@@ -52,6 +60,8 @@ class Job:
     recognises: Callable[[Path], bool] | None = None  # whether a model from elsewhere is of this job's kind
     generate: Callable[[Trained, Request], str] | None = None  # returns the text to print
     prompt_recipe: Callable[[Trained, str | None], Any] | None = None  # the recipe of `predict`, given `--prompt`
+    predict: Callable[[Trained, Any, Sampling], list[dict[str, Any]]] | None = None  # a line for each of a batch
+    inference_settings: Callable[[dict[str, Any]], dict[str, Any]] = dict  # drops what only the loss needs of a config
 
     def fork(self, name: str, **changes: Any) -> "Job":
         """This job under a name of its own, with some fields replaced."""

@@ -8,6 +8,7 @@ import re
 from typing import NamedTuple
 
 from ...task import ModelError
+from .answers import exact_match
 
 _MATCH_IOU = 0.5
 _NUMBER = r"-?\d+(?:\.\d+)?"
@@ -28,21 +29,23 @@ def find_regions(text: str) -> list[Region]:
 def box_accuracy(prediction: str, references: list[str]) -> float:
     """The share of a reference's boxes that are found with an IoU of at least 0.5, whatever their labels.
 
-    Only as many predicted boxes count as the reference has. Where it has none, predicting none is right.
+    Only as many predicted boxes count as the reference has. Where it has none, the answer must say so.
     """
     predicted, shares = _boxes(prediction), []
-    for wanted in map(_reference_boxes, references):
+    for reference in references:
+        wanted = _reference_boxes(reference)
         found = _matches(predicted[: len(wanted)], wanted, by_label=False)
-        shares.append(found / len(wanted) if wanted else float(not predicted))
+        shares.append(found / len(wanted) if wanted else _says_none(prediction, reference))
     return max(shares, default=0.0)
 
 
 def box_f1(prediction: str, references: list[str]) -> float:
     """F1 of a one-to-one matching at an IoU of at least 0.5. Labels must agree where the reference has them."""
     predicted, values = _boxes(prediction), []
-    for wanted in map(_reference_boxes, references):
-        boxes = len(predicted) + len(wanted)
-        values.append(2 * _matches(predicted, wanted, by_label=True) / boxes if boxes else 1.0)
+    for reference in references:
+        wanted = _reference_boxes(reference)
+        found = _matches(predicted, wanted, by_label=True)
+        values.append(2 * found / (len(predicted) + len(wanted)) if wanted else _says_none(prediction, reference))
     return max(values, default=0.0)
 
 
@@ -66,6 +69,12 @@ def _matches(predicted: list[Region], wanted: list[Region], by_label: bool) -> i
         return 0
     table = [[int(fits(guess, truth)) for truth in wanted] for guess in predicted]
     return sum(table[row][column] for row, column in zip(*linear_sum_assignment(table, maximize=True), strict=True))
+
+
+def _says_none(prediction: str, reference: str) -> float:
+    """An empty list, or the reference's own words. Text that merely holds no box would reward gibberish."""
+    is_empty_list = re.fullmatch(r"\s*(```(json)?)?\s*\[\s*\]\s*(```)?\s*", prediction)
+    return 1.0 if is_empty_list else exact_match(prediction, [reference])
 
 
 def _boxes(text: str) -> list[Region]:
