@@ -1,15 +1,14 @@
-"""From what a row says about a picture or clip (bytes, a path, a data URI, a URL) to where its content is."""
+"""From what a row says about a picture or clip (bytes, base64, a path, a URL) to where its content is."""
 
-import base64
-import binascii
 import os
-import posixpath
 from typing import Any
 
 from ..errors import BadSample
 from ..sample import Sample
 from ..settings import Limits
-from ..sources.paths import is_url, localise, open_file
+from ..sources.archives import archive_hint
+from ..sources.paths import is_url, open_file
+from .kinds import decode_base64, is_base64_medium
 
 
 def locate(value: Any, sample: Sample) -> bytes | str:
@@ -20,21 +19,26 @@ def locate(value: Any, sample: Sample) -> bytes | str:
         return value
     if not isinstance(value, str) or not value.strip() or "\0" in value:
         raise BadSample("bad_media", f"expected a path or bytes, found {value!r:.80}")
-    if value.startswith("data:"):
+    if value.startswith("data:") or is_base64_medium(value):
         try:
-            return base64.b64decode(value.partition(",")[2])
-        except (binascii.Error, ValueError) as error:
-            raise BadSample("bad_media", f"a data URI is not base64 ({error})") from None
+            return decode_base64(value.rpartition(",")[2])
+        except ValueError as error:
+            raise BadSample("bad_media", f"{value:.24}... is not valid base64 ({error})") from None
     path = value.strip().removeprefix("file://")
     if is_url(path):
         if not sample.config.allow_urls:
             raise BadSample("url_not_allowed", f"{path} is a URL; the source's allow_urls=true fetches it")
         return path
-    root = localise(sample.config.root) if sample.config.root else sample.folder
-    if os.path.exists(as_written := posixpath.join(root, value)):
+    if sample.row.placed and (member := sample.member(path)):
+        return member
+    if os.path.exists(as_written := sample.path_of(value)):
         return as_written
-    path = path.replace("\\", "/")
-    return sample.member(path) or posixpath.join(root, path)
+    if member := sample.member(path):
+        return member
+    place = sample.path_of(path.replace("\\", "/"))
+    if not is_url(place) and not os.path.exists(place) and (hint := archive_hint(sample.path_of(""))):
+        raise BadSample("missing_file", f"{place} (No such file or directory){hint}")
+    return place
 
 
 def read_media(place: bytes | str, limits: Limits) -> bytes:

@@ -60,6 +60,7 @@ class Conversation:
     rejected: list[Turn] = field(default_factory=list)
     prompt_turns: int = 0
     objects: Objects | None = None
+    instruction: str = ""  # VideoChat's `i`, with which the first question's text begins
     layout: str = ""  # the name of the reader that took the row
 
 

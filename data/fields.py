@@ -1,0 +1,204 @@
+"""The report on a source's fields: what a recipe took from its rows, and what it left.
+
+Readers record their use on each `Sample`, so the report needs nothing from a recipe, a fork's included.
+"""
+
+import logging
+import random
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from .errors import BadSample, DataError
+from .media.kinds import medium_kind
+from .media.unused import unused_media
+from .recipes.base import Recipe, Skip, attempt
+from .row import is_empty
+from .sample import ROLES, Sample
+from .settings import SourceConfig
+
+log = logging.getLogger("triptych")
+# The rows and bytes that a probe looks at. It goes on to the second limits while a configured field is not found.
+_ROWS, _BYTES = 512, 8 << 20
+_MOST_ROWS, _MOST_BYTES = 50_000, 256 << 20
+_MOST_TRIES, _TRIES_A_SHAPE = 48, 3
+_MOST_NAMED = 24
+
+
+@dataclass
+class FieldReport:
+    """Sums up the rows that were added to it."""
+
+    rows: int = 0
+    with_media: int = 0
+    layouts: Counter[str] = field(default_factory=Counter)
+    roles: dict[str, list[str]] = field(default_factory=dict)
+    unused: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, sample: Sample) -> "FieldReport":
+        """For a sample that a recipe has read."""
+        roles = {role: [sample.row.spelled(name) for name in names] for role, names in sample.roles.items()}
+        has_media = "image" in roles or "video" in roles
+        layout = sample.layout or " and ".join(role for role in ROLES if role in roles) or "the recipe's own fields"
+        return cls(1, has_media, Counter([layout]), roles, sample.unused_fields())
+
+    def add(self, other: "FieldReport", times: int = 1) -> None:
+        self.rows += other.rows * times
+        self.with_media += other.with_media * times
+        for layout, count in other.layouts.items():
+            self.layouts[layout] += count * times
+        for role, names in other.roles.items():
+            self.roles[role] = list(dict.fromkeys(self.roles.get(role, []) + names))
+        self.unused = list(dict.fromkeys(self.unused + other.unused))
+
+    @property
+    def line(self) -> str:
+        if not self.rows:
+            return "no row could be read"
+        layouts = ", ".join(
+            layout if count == self.rows else f"{layout} ({count / self.rows:.0%})"
+            for layout, count in self.layouts.most_common()
+        )
+        roles = ", ".join(f"{role} from {' + '.join(names)}" for role, names in self.roles.items())
+        unused = ", ".join(self.unused[:_MOST_NAMED]) or "none"
+        if len(self.unused) > _MOST_NAMED:
+            unused += f" and {len(self.unused) - _MOST_NAMED} more, which check --json lists"
+        media = f"media in {self.with_media / self.rows:.0%} of {self.rows} rows"
+        return "; ".join(filter(None, (f"layout {layouts}", roles, media, f"unused fields: {unused}")))
+
+
+@dataclass
+class _Shape:
+    """The rows that have the same fields. The recipe is tried on the first, and the others are only counted."""
+
+    rows: int = 0
+    tries: int = 0
+    report: FieldReport | None = None
+    unread: list[str] = field(default_factory=list)  # of a row that the recipe refused
+
+
+def probe_fields(recipe: Recipe, name: str, config: SourceConfig, samples: Iterable[Sample]) -> FieldReport:
+    """The report on a source, from untried samples that are spread over it. `samples` is read only as far as needed.
+
+    Raises DataError if a field that the config names is in none of them, or if the recipe refuses the source.
+    """
+    shapes: dict[frozenset[str], _Shape] = {}
+    used: set[str] = set()
+    left_media: dict[str, str] = {}
+    tries = 0
+    for sample, paths in _rows_to_look_at(name, config, samples):
+        shape = shapes.setdefault(paths, _Shape())
+        shape.rows += 1
+        if shape.report or shape.tries >= _TRIES_A_SHAPE or tries >= _MOST_TRIES:
+            continue
+        shape.tries, tries = shape.tries + 1, tries + 1
+        refused = isinstance(try_recording(recipe, sample), Skip)
+        used.update(sample.row.used_paths())
+        if refused:
+            shape.unread = sample.unused_fields()
+        else:
+            shape.report = FieldReport.of(sample)
+            left_media |= _media_left_out(sample)
+    for path, kind in left_media.items():
+        log.warning("source %s: the %s in the field %s is not used; ignore_fields accepts that", name, kind, path)
+    report = FieldReport()
+    for shape in shapes.values():
+        if shape.report:
+            report.add(shape.report, shape.rows)
+    # A refused row was read only in part, so its fields count as unused only if no row used them.
+    unread = [path for shape in shapes.values() if not shape.report for path in shape.unread if path not in used]
+    report.add(FieldReport(unused=unread))
+    return report
+
+
+def try_recording(recipe: Recipe, sample: Sample) -> Any:
+    """`attempt`, with a record also of what a recipe takes straight from `sample.fields`."""
+    sample.fields = RecordedFields(sample)
+    return attempt(recipe, sample, random.Random(0), train=False)
+
+
+class RecordedFields(dict[str, Any]):
+    def __init__(self, sample: Sample) -> None:
+        super().__init__(sample.fields)
+        self.used = sample.row.used
+
+    def __getitem__(self, name: str) -> Any:
+        self.used.add(name.strip().lower())
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self.used.add(name.strip().lower())
+        return super().get(name, default)
+
+
+def _rows_to_look_at(name: str, config: SourceConfig, samples: Iterable[Sample]) -> list[tuple[Sample, frozenset[str]]]:
+    """Samples with the paths of their fields. Checks on the way that every configured field occurs."""
+    missing = {role: wanted for role in ROLES if (wanted := getattr(config, f"{role}_field"))}
+    kept: list[tuple[Sample, frozenset[str]]] = []
+    names: dict[str, None] = {}
+    count = size = 0
+    for sample in samples:
+        count += 1
+        try:
+            fields = _all_fields(sample)
+        except BadSample:  # the stream reports it
+            if count >= _MOST_ROWS or (count >= _ROWS and not missing):
+                break
+            continue
+        leaves = list(_leaves("", fields))
+        names |= dict.fromkeys(fields)
+        found = [role for role, wanted in missing.items() if _has_field(leaves, wanted)]
+        missing = {role: wanted for role, wanted in missing.items() if role not in found}
+        if found or (count <= _ROWS and size <= _BYTES):
+            kept.append((sample, frozenset(_shape_of(path, value) for path, value in leaves if not is_empty(value))))
+        size += sum(len(value) for _, value in leaves if isinstance(value, str | bytes))
+        if count >= (_MOST_ROWS if missing else _ROWS) or size > (_MOST_BYTES if missing else _BYTES):
+            break
+    for role, wanted in missing.items() if names else ():
+        raise DataError(
+            f"source {name}: no {wanted!r} field; the fields are {', '.join(names)}. "
+            f"Its {role}_field names it, and none of {count:,} rows has it"
+        )
+    return kept
+
+
+def _all_fields(sample: Sample) -> dict[str, Any]:
+    inner = sample.row.peek("json")
+    if not isinstance(inner, dict):
+        return sample.fields
+    return inner | {name: value for name, value in sample.fields.items() if name != "json"}
+
+
+def _leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict) and value:
+        for name, item in value.items():
+            yield from _leaves(f"{path}.{name}".removeprefix("."), item)
+    elif isinstance(value, list) and value:
+        for item in value if isinstance(value[0], dict | list | bytes) else value[:1]:
+            yield from _leaves(path, item)
+    else:
+        yield path, value
+
+
+def _shape_of(path: str, value: Any) -> str:
+    """The same field means something else beside another role, and a file's name is not any text."""
+    if path.lower().endswith((".role", ".from", ".type")):
+        return f"{path}={value}"
+    return f"{path}:{medium_kind(value)}"
+
+
+def _has_field(leaves: list[tuple[str, Any]], wanted: str) -> bool:
+    wanted = wanted.strip().lower()
+    paths = {path.strip().lower() + "." for path, _ in leaves}
+    return any(path.startswith((wanted + ".", wanted.removeprefix("json.") + ".")) for path in paths)
+
+
+def _media_left_out(sample: Sample) -> dict[str, str]:
+    """For recipes that take one picture of a row. The VLM's stops the source instead."""
+    taken = [sample.row.follow(path) for kind in ("image", "video") for path in sample.roles.get(kind, ())]
+    if not taken or sample.layout:
+        return {}
+    taken = [value.get("bytes") or value.get("path") if isinstance(value, dict) else value for value in taken]
+    return dict(unused_media(sample, taken))

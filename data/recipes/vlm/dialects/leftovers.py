@@ -1,0 +1,67 @@
+"""The fields that no reader used. Most are only reported; one that would change the row's meaning refuses it."""
+
+from ....errors import BadSample, DataError
+from ....media.finding import kind_of_id
+from ....media.unused import unused_media
+from ....row import Unused, is_empty, unpacked, words_of
+from ....sample import Sample
+from ..conversation import Conversation, Media
+from .flags import refuse_flag_in_part
+from .turns import holds_turns
+
+_REASONING = {"reasoning", "thinking", "thought", "thoughts", "rationale", "cot", "scratchpad", "analysis"}
+_CALLS = {"tool", "tools", "call", "calls", "function", "functions"}
+_TIMES = {"time", "sec", "secs", "second", "seconds", "s", "ms", "frame", "timestamp", "clip", "segment"}
+
+
+def refuse_unused_media(sample: Sample, media: list[Media]) -> None:
+    """A medium is never dropped. This stops the source, since its other rows will have the same field."""
+    where = f"source {sample.source}, {sample.origin}"
+    for path, kind in unused_media(sample, [item.value for item in media]):
+        remedy = "No model here takes audio" if kind == "audio" else f"The source's {kind}_field loads it"
+        raise DataError(
+            f"{where}: the field {path} holds {'an image' if kind == 'image' else kind}, which would be left out. "
+            f"{remedy}; ignore_fields: [{path}] leaves it out on purpose. The fields are {sample.field_names()}"
+        )
+    if media or sample.layout == "captions":
+        return
+    for name in sample.row:
+        kind = kind_of_id(sample.row.spelled(name))
+        if kind and not any(kind in other.lower() and is_empty(value) for other, value in sample.fields.items()):
+            raise DataError(
+                f"{where}: the field {name} refers to a medium, and the row has none. Put its path in a field; "
+                f"ignore_fields: [{name}] trains on the text alone"
+            )
+
+
+def refuse_leftovers(sample: Sample, conversation: Conversation) -> None:
+    for item in sample.row.unused():
+        if item.nested:
+            refuse_flag_in_part(item.path, item.name, item.value)
+        if meaning := _meaning_of(item, sample, conversation):
+            raise BadSample(
+                "unread_field",
+                f"{item.path} may hold {meaning}, which is not read in this form. "
+                "If it does not matter, list it in the source's ignore_fields",
+            )
+
+
+def _meaning_of(item: Unused, sample: Sample, conversation: Conversation) -> str | None:
+    words = words_of(item.name)
+    if "video" in sample.roles and words & {"start", "begin", "end"} and words & _TIMES and not sample.row.members:
+        return "the part of the video that is meant (`start` and `end` give it, in seconds)"
+    if not isinstance(item.value, str | list | dict):
+        return None
+    if conversation.captions:
+        is_question = isinstance(item.value, dict) and any("question" in words_of(str(name)) for name in item.value)
+        return "a question" if is_question and holds_turns(item.value) else None
+    if not item.nested or item.path.startswith("json."):
+        return None
+    if words & _REASONING and not words & {"effort", "type", "mode", "id", "signature"}:
+        is_copy = any(turn.reasoning == str(item.value).strip() for turn in conversation.turns)
+        return None if is_copy else "reasoning"
+    value = unpacked(item.value)
+    first = value[0] if isinstance(value, list) and value else value
+    if isinstance(first, dict) and (words & _CALLS or first.keys() & {"function", "arguments"}):
+        return "tool calls"
+    return None
