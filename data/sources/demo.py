@@ -32,6 +32,8 @@ WORDS = [
 ]  # fmt: skip
 _SIDE, _VERSION = 64, 1
 _CAPTION = "a {colour} {shape} at the {place}"
+_CELLS = 10  # a scene's boxes lie on a grid of this many cells a side, so no digit of an answer is left to chance
+Box = tuple[int, int, int, int]  # left, top, right, bottom
 
 
 def demo_path(name: str, cache: Cache) -> str:
@@ -55,7 +57,7 @@ def _draw_shape(image: Image.Image, shape: str, colour: tuple[int, ...], x: floa
         (pen.ellipse if shape == "circle" else pen.rectangle)(box, colour)
 
 
-def _draw_in_box(image: Image.Image, shape: str, colour: tuple[int, ...], box: tuple[int, int, int, int]) -> None:
+def _draw_in_box(image: Image.Image, shape: str, colour: tuple[int, ...], box: Box) -> None:
     pen, (left, top, right, bottom) = ImageDraw.Draw(image), box
     if shape == "triangle":
         pen.polygon([((left + right - 1) / 2, top), (left, bottom - 1), (right - 1, bottom - 1)], colour)
@@ -113,35 +115,40 @@ def _write_drawings(folder: Path, count: int, rng: random.Random) -> None:
             shards.write(f"{index:06d}", {"jpg": picture, "cls": "{colour} {shape}".format(**facts).encode()})
 
 
-def _write_scenes(folder: Path, count: int, rng: random.Random, shape_counts: tuple[int, ...]) -> None:
-    """Shapes of different colours in a picture of any size, and a question for each, whose answer is its box.
-
-    Corners lie on tenths of the picture's sides. A model that starts from nothing then learns in minutes, because the
-    last digits of its coordinates hold no noise.
-    """
+def _write_scenes(folder: Path, count: int, rng: random.Random, shapes: int) -> None:
+    """Shapes of different colours in a picture of any size, and a question for each, whose answer is its box."""
     with ShardWriter(folder, 1000) as shards:
         for index in range(count):
-            across = rng.randint(8, 20)  # pixels in a tenth
-            down = round(across * rng.uniform(0.75, 1.33))
-            image = Image.new("RGB", (10 * across, 10 * down), _colour(rng, 0, 50))
-            corners = _corners_apart(rng.choice(shape_counts), rng)
+            cell_width = rng.randint(8, 20)
+            cell_height = round(cell_width * rng.uniform(0.75, 1.33))
+            image = Image.new("RGB", (_CELLS * cell_width, _CELLS * cell_height), _colour(rng, 0, 50))
             names, boxes = [], []
-            for colour, (x, y) in zip(rng.sample(list(COLOURS), len(corners)), corners, strict=True):
-                shape, box = rng.choice(SHAPES), (x * across, y * down, (x + 3) * across, (y + 3) * down)
+            for colour, cells in zip(rng.sample(list(COLOURS), shapes), _boxes_apart(shapes, rng), strict=True):
+                left, top, right, bottom = cells
+                box = left * cell_width, top * cell_height, right * cell_width, bottom * cell_height
+                shape = rng.choice(SHAPES)
                 _draw_in_box(image, shape, COLOURS[colour], box)
                 names.append(f"{colour} {shape}")
                 boxes.append(box)
-            questions = [{"q": "Find the <ref-object>.", "a": "<bbox>"}] * len(boxes)
+            questions = [{"q": "Find the <ref-object>.", "a": "<bbox>"}] * shapes
             row = {"QA": questions, "objects": {"ref": names, "bbox": boxes}}
             shards.write(f"{index:06d}", {"jpg": _encode(image), "json": json.dumps(row).encode()})
 
 
-def _corners_apart(count: int, rng: random.Random) -> list[tuple[int, int]]:
-    """The top left corners, in tenths, of squares of three tenths that do not overlap."""
+def _boxes_apart(count: int, rng: random.Random) -> list[Box]:
+    """Boxes of three or four cells a side that do not overlap."""
     while True:
-        corners = [(rng.randint(1, 6), rng.randint(1, 6)) for _ in range(count)]
-        if all(abs(x - u) >= 3 or abs(y - v) >= 3 for (x, y), (u, v) in itertools.combinations(corners, 2)):
-            return corners
+        boxes = []
+        for _ in range(count):
+            width, height = rng.randint(3, 4), rng.randint(3, 4)
+            left, top = rng.randint(0, _CELLS - width), rng.randint(0, _CELLS - height)
+            boxes.append((left, top, left + width, top + height))
+        if not any(itertools.starmap(_overlap, itertools.combinations(boxes, 2))):
+            return boxes
+
+
+def _overlap(one: Box, other: Box) -> bool:
+    return one[0] < other[2] and other[0] < one[2] and one[1] < other[3] and other[1] < one[3]
 
 
 def _write_words(path: Path, count: int, rng: random.Random) -> None:
@@ -202,8 +209,8 @@ _SETS: dict[str, tuple[Callable[[Path, int, random.Random], None], tuple[int, in
     "shapes": (_write_shapes, (4000, 200), "shards"),
     "shape_pairs": (_write_shape_pairs, (2000, 200), "shards"),
     "drawings": (_write_drawings, (8000, 360), "shards"),
-    "one_shape": (partial(_write_scenes, shape_counts=(1,)), (3000, 100), "shards"),
-    "scenes": (partial(_write_scenes, shape_counts=(3,)), (6000, 100), "shards"),
+    "one_shape": (partial(_write_scenes, shapes=1), (2000, 100), "shards"),
+    "scenes": (partial(_write_scenes, shapes=3), (6000, 100), "shards"),
     "words": (_write_words, (12000, 1000), "words.arrow"),
     "motion": (_write_motion, (2000, 200), "motion.jsonl"),
 }

@@ -12,8 +12,6 @@ from .folder import MEDIA_SUFFIXES
 from .paths import has_suffix
 from .shard_index import record_shard
 
-ARROW_FORMAT = 1
-
 
 def shard_key(name: str) -> str:
     """A file name or identifier as a WebDataset key, which ends at its first dot."""
@@ -105,20 +103,27 @@ class ShardWriter(Writer):
 
 
 class ArrowWriter(Writer):
-    """One IPC file with the columns that ViLT and SynthText loaders expect, and `label`."""
+    """One IPC file with the columns that ViLT and SynthText loaders expect, and `label`.
 
-    def __init__(self, path: Path, split: str, media: str = "image") -> None:
+    With `rows` it also has `json`, for samples that are more than captions. That is format 2.
+    """
+
+    def __init__(self, path: Path, split: str, media: str = "image", rows: bool = False) -> None:
         self._final, self.split, self.media = path, split, media
         columns = {media: pa.large_binary(), "caption": pa.list_(pa.string())}
         columns |= dict.fromkeys(("image_id", "split", "label"), pa.string())
-        self.schema = pa.schema(columns, metadata={"triptych_format": str(ARROW_FORMAT)})
+        if rows:
+            columns["json"] = pa.large_string()
+        self.schema = pa.schema(columns, metadata={"triptych_format": "2" if rows else "1"})
         self._rows: list[dict[str, Any]] = []
         self._bytes = 0
 
-    def write(self, key: str, data: bytes, captions: list[str], label: object = None) -> None:
-        row = {self.media: data, "caption": captions, "image_id": key, "split": self.split}
-        self._rows.append(row | {"label": None if label is None else str(label)})
-        self.count, self._bytes = self.count + 1, self._bytes + len(data)
+    def write(
+        self, key: str, data: bytes | None, captions: list[str], label: object = None, row: str | None = None
+    ) -> None:
+        values = {self.media: data, "caption": captions, "image_id": key, "split": self.split, "json": row}
+        self._rows.append(values | {"label": None if label is None else str(label)})
+        self.count, self._bytes = self.count + 1, self._bytes + len(data or b"") + len(row or "")
         if len(self._rows) >= 4096 or self._bytes >= 64 << 20:
             self._flush()
 

@@ -1,5 +1,6 @@
 """A VLM's recipe and model from a few overrides, and what the stock processor makes of the same conversation."""
 
+import itertools
 import random
 
 import torch
@@ -7,20 +8,24 @@ from PIL import Image
 from transformers.video_utils import VideoMetadata
 
 import train_vlm
+from data import VLMRecipe
 from data.recipes.base import make_batch
 from data.recipes.vlm.settings import VLMSource
 from data.sample import Sample
 from training.config import build_config
 
 
+def config_for(model, *overrides):
+    return build_config(train_vlm.Config, {"model": model if isinstance(model, dict) else {"name": model}}, overrides)
+
+
 def recipe_for(model, *overrides):
-    config = build_config(train_vlm.Config, {"model": model if isinstance(model, dict) else {"name": model}}, overrides)
+    config = config_for(model, *overrides)
     return train_vlm.build_recipe(config), config
 
 
 def example_of(recipe, row, folder, train=False, seed=0, **source):
-    sample = Sample("key", row, "the test", str(folder), config=VLMSource("", **source))
-    return recipe.examples(sample, random.Random(seed), train)[0] | {"key": "key", "source": "test"}
+    return examples_of(recipe, row, folder, train, seed, **source)[0]
 
 
 def batch_of(recipe, rows, folder):
@@ -68,3 +73,30 @@ def stock_inputs(recipe, rows, folder):
     texts = [processor.apply_chat_template(row["messages"]) for row in rows]
     inputs = processor(text=texts, padding=True, padding_side="right", return_tensors="pt", **options)
     return {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor)}
+
+
+def examples_of(recipe, row, folder, train=False, seed=0, **source):
+    sample = Sample("key", row, "the test", str(folder), source="test", config=VLMSource("", **source))
+    return [e | {"key": "key", "source": "test"} for e in recipe.examples(sample, random.Random(seed), train)]
+
+
+def reading(recipe, reads, **options):
+    """The same recipe, for another objective."""
+    return VLMRecipe(recipe.config, recipe.processor, reads, **options)
+
+
+def separate_rows(example):
+    """A tree as the (ids, labels) rows that it stands for."""
+    ids, labels, branches = example["input_ids"], example["labels"], example["branches"]
+    prefix = len(ids) - sum(branches)
+    ends = list(itertools.accumulate(branches, initial=prefix))
+    rows = [(ids[:prefix] + ids[a:b], labels[:prefix] + labels[a:b]) for a, b in itertools.pairwise(ends)]
+    return rows or [(ids, labels)]
+
+
+def stock_ids(recipe, messages, folder, **options):
+    """The stock processor's ids for messages whose pictures are parts of type `image`, with their file's name."""
+    parts = [part for message in messages if isinstance(message["content"], list) for part in message["content"]]
+    images = [Image.open(folder / part["image"]) for part in parts if part["type"] == "image"]
+    text = recipe.processor.apply_chat_template(messages, **options)
+    return list(recipe.processor(text=[text], images=images or None)["input_ids"][0])
