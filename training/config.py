@@ -64,7 +64,7 @@ def read_config(path: str | Path, _children: tuple[Path, ...] = ()) -> dict[str,
 
 def build_config(schema: type[T], values: Mapping[str, Any], overrides: Sequence[str] = ()) -> T:
     """Check plain values, with `key=value` overrides applied, against a dataclass."""
-    merged = _merge({}, {key: value for key, value in values.items() if key != "task"})
+    merged = _merge({}, {key: value for key, value in values.items() if key not in ("task", "job")})
     for override in overrides:
         _apply(merged, override)
     try:
@@ -84,7 +84,8 @@ def config_values(config: Any) -> dict[str, Any]:
             return [clean(item) for item in value]
         return redact(value).replace("${", "\\${") if isinstance(value, str) else value
 
-    return {"task": config.task, **clean(dataclasses.asdict(config))}
+    job = {"job": config.job_name} if hasattr(config, "job_name") else {}
+    return {"task": config.task, **job, **clean(dataclasses.asdict(config))}
 
 
 def redact(text: str) -> str:

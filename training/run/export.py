@@ -21,8 +21,7 @@ def export(model: Model, checkpoint: Checkpoint, folder: str | Path | None = Non
     """Load a checkpoint's weights into a fresh, unsharded `model` and write `folder` (default: `export/`)."""
     run = checkpoint.path.resolve().parent.parent
     folder = Path(folder or run / "export").expanduser().resolve()
-    if folder.exists() and not (folder / "triptych.json").exists() and (folder.is_file() or any(folder.iterdir())):
-        raise RunError(f"{folder} is not empty and is not an earlier export: choose another folder")
+    check_destination(folder)
     checkpoint.load_weights(model.float())
     partial, old = (folder.with_name(f".{folder.name}.{suffix}") for suffix in ("partial", "old"))
     for leftover in (partial, old):
@@ -33,6 +32,7 @@ def export(model: Model, checkpoint: Checkpoint, folder: str | Path | None = Non
         about = {"format": FORMAT, "step": checkpoint.state["step"], "config": checkpoint.state["config"]}
         (partial / "triptych.json").write_text(json.dumps(about, indent=1))
         (partial / "README.md").write_text(_model_card(checkpoint, run, model.usage()), encoding="utf-8")
+        _give_ordinary_permissions(partial)
     except OSError as error:
         shutil.rmtree(partial, ignore_errors=True)
         raise RunError(f"could not write {folder}: {error}") from None
@@ -42,6 +42,18 @@ def export(model: Model, checkpoint: Checkpoint, folder: str | Path | None = Non
     shutil.rmtree(old, ignore_errors=True)
     log.info("exported step %d to %s", checkpoint.state["step"], folder)
     return folder
+
+
+def check_destination(folder: Path) -> None:
+    if folder.exists() and not (folder / "triptych.json").exists() and (folder.is_file() or any(folder.iterdir())):
+        raise RunError(f"{folder} is not empty and is not an earlier export: move it, or choose another folder")
+
+
+def _give_ordinary_permissions(folder: Path) -> None:
+    """safetensors, and copies from a private cache, leave files that only their owner can read."""
+    for path in folder.rglob("*"):
+        if not path.is_symlink():
+            shutil.copymode(folder if path.is_dir() else folder / "triptych.json", path)
 
 
 def exported_config(folder: Path) -> dict[str, Any] | None:

@@ -22,12 +22,12 @@ from ..protocols import Model
 from ..ranks import Ranks
 from ..settings import RunConfig
 from .checkpoints import Checkpoint, Checkpoints, find_checkpoint
-from .export import export
+from .export import check_destination, export
 from .launcher import agree_with_launcher
 from .records import write_atomically
 
 log = logging.getLogger("triptych")
-_FIXED = ("data.", "model.", "loss.", "seed:")
+_EDITABLE = ("train.", "optimizer.", "checkpoint.", "eval.", "log.", "metrics.", "resume:", "output_dir:", "init_from:")
 _LIBRARIES = ("torch", "torchvision", "transformers", "accelerate", "datasets", "peft", "pyarrow", "pillow", "av")
 
 
@@ -43,6 +43,8 @@ class Run:
         self.folder = Path(config.output_dir).expanduser()
         self.ranks = Ranks()
         self.layout = agree_with_launcher(config.train, self.ranks.size)
+        self.is_finished = False
+        self._exports = True
         self._lock: IO[str] | None = None
         self.ranks.on_main(self._claim)
         self.checkpoints = Checkpoints(self.folder / "checkpoints", config.checkpoint, self.ranks)
@@ -63,10 +65,20 @@ class Run:
             "state": self.checkpoint.state["stream"] if self.checkpoint else None,
         }
 
+    def begin(self, model: Model, steps: int) -> None:
+        """All ranks call this once the weights are loaded. It checks the export, then records the launch."""
+        self._exports = model.exports
+        if model.exports:
+            self.ranks.on_main(lambda: check_destination(self.folder / "export"))
+            model.check_export()
+        elif self.ranks.is_main:
+            log.warning("%s has no export method, so this run will end with its checkpoints", type(model).__name__)
+        self.ranks.on_main(self.record_launch)
+
     def finish(self, build_model: Callable[[], Model]) -> None:
         """Let the other ranks go, and write `export/` from the last checkpoint through a fresh model on the CPU."""
         self.ranks.close()
-        if self.ranks.is_main and (checkpoint := find_checkpoint(self.folder)):
+        if self.ranks.is_main and self._exports and (checkpoint := find_checkpoint(self.folder)):
             gc.collect()  # the trained model is held in reference cycles
             export(build_model(), checkpoint)
 
@@ -144,7 +156,7 @@ class Run:
             found = [(f"task: {stored['task']} -> {self.config.task}", False)]
         else:
             pairs = changes(build_config(schema, stored), build_config(schema, config_values(self.config)))
-            found = [(text, editable or not text.startswith(_FIXED)) for text, editable in pairs]
+            found = [(text, editable or text.startswith(_EDITABLE)) for text, editable in pairs]
         refused = [text for text, allowed in found if not allowed]
         if refused:
             raise RunError(
