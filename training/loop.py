@@ -29,6 +29,8 @@ log = logging.getLogger("triptych")
 
 def fit(run: Run, model: Model, stream: Stream) -> None:
     """Train to the configured length and leave a checkpoint. After a signal it saves and exits."""
+    if run.is_finished:
+        return
     loop = _Loop(run, model, stream)
     with ExitStack() as stack:
         stack.enter_context(loop.stop)
@@ -91,7 +93,7 @@ class _Loop:
         elif start:
             self.stepper.start_from(start)
         self.step = max(self.saved, 0)
-        self.ranks.on_main(run.record_launch)
+        run.begin(model, self.steps)
         trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
         log.info(
             "training %.2fM of %.2fM parameters for %d steps in %s on %d x %s (%s)",

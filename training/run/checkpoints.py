@@ -60,8 +60,11 @@ class Checkpoint:
 
 
 def model_tensors(model: Model) -> dict[str, torch.Tensor]:
-    """Weights and buffers under their checkpoint names. A tied weight appears once."""
-    unique = {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
+    """Weights and buffers under their checkpoint names. A tied weight appears once, and a frozen helper's never."""
+    helpers = tuple(f"{name}." for name in model.helpers())
+    tensors = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
+    first_names = {tensor: name for name, tensor in reversed(tensors) if not name.startswith(helpers)}
+    unique = set(first_names.values())
     # peft moves a weight under `base_layer`; without that, runs with and without adapters share their names.
     return {
         f"model.{name}".replace(".base_layer.", "."): tensor
