@@ -10,6 +10,7 @@ data:
   val: [{path: datasets/captions/val, name: captions, max_pixels: 131072}]
   max_pixels: 1048576
   video_max_pixels: 4194304
+  max_length: 8192
   pack_tokens: 8192
-train: {global_batch_size: 16, micro_batch_size: 1}
+train: {steps: 2500, global_batch_size: 64, micro_batch_size: 1}  # the batch sizes count packed rows
 eval: {batch_size: 4}

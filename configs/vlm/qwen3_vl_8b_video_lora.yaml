@@ -1,4 +1,4 @@
-# The same with LoRA on the language model and a fully trained connector, under DDP on 8 GPUs.
+# The same with LoRA on the language model and a fully trained connector, under DDP on 8 to 64 GPUs.
 base: qwen3_vl_8b_video_full.yaml
 model:
   lora: {rank: 64, alpha: 128, export: adapter}
