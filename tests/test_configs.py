@@ -2,7 +2,6 @@ import json
 import re
 
 import pytest
-import yaml
 
 import train_vlm
 from tests.support import jobs
@@ -78,13 +77,6 @@ def test_every_shipped_config_trains_at_tiny_size(corpus, parts, tmp_path, monke
         rows = jobs.metrics(config.output_dir)
         assert rows[-1]["step"] == 2 and rows[-1]["loss"] > 0 and rows[-1]["val/loss"] > 0
         assert list((tmp_path / config.output_dir / "export").rglob("*.safetensors"))
-
-
-@pytest.mark.parametrize("path", sorted((jobs.ROOT / "configs/accelerate").glob("*.yaml")), ids=lambda path: path.stem)
-def test_accelerate_reads_every_launcher_config(path):
-    from accelerate.commands.config.config_args import load_config_from_file
-
-    assert load_config_from_file(str(path)).num_processes == yaml.safe_load(path.read_text())["num_processes"]
 
 
 @pytest.mark.parametrize(

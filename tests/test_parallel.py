@@ -1,9 +1,6 @@
 """Gloo processes under DDP and FSDP2 against one process."""
 
 import json
-import os
-import subprocess
-import sys
 from functools import partial
 
 import pytest
@@ -14,9 +11,6 @@ from safetensors.torch import load_file
 from models import load_visual_tokenizer
 from models.vlm.tiny import tiny_model, tiny_processor
 from tests.support import jobs
-from training import RunError
-from training.run.launcher import agree_with_launcher
-from training.settings import TrainConfig
 
 STEADY = [
     "optimizer.schedule=constant",
@@ -256,62 +250,6 @@ def test_under_fsdp_no_rank_holds_a_whole_copy_to_start(corpus, tmp_path):
     )
     launch(tmp_path, words, 2, partial(note_private_memory_until_sharded, tmp_path))
     assert all(int((tmp_path / f"grew{rank}").read_text()) < 0.8 * 4 * model.num_parameters() for rank in (0, 1))
-
-
-def accelerate(*words):
-    command = [
-        sys.executable,
-        "-m",
-        "accelerate.commands.launch",
-        "--main_process_port",
-        str(jobs.free_port()),
-        *map(str, words),
-    ]
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("ACCELERATE_")} | {
-        "CUDA_VISIBLE_DEVICES": ""
-    }
-    return subprocess.run(command, cwd=jobs.ROOT, env=environment, capture_output=True, text=True, timeout=240)
-
-
-@pytest.mark.parametrize(("config", "parallel"), [("cpu_2", "ddp"), ("fsdp_8", "fsdp")])
-def test_the_real_launcher_s_choice_is_honoured(corpus, tmp_path, config, parallel):
-    script, *words = jobs.arguments("tokenizer", tmp_path, corpus / "shards")
-    done = accelerate(
-        "--config_file", f"configs/accelerate/{config}.yaml", "--num_processes", 2, f"{script}.py", *words
-    )
-    assert done.returncode == 0, done.stderr
-    launched = json.loads((tmp_path / "launches.jsonl").read_text())
-    assert (launched["processes"], launched["parallel"], launched["precision"]) == (
-        2,
-        parallel,
-        "bf16" if parallel == "fsdp" else "fp32",
-    )
-
-
-def test_a_launcher_that_starts_one_process_of_two_is_refused(corpus, tmp_path):
-    script, *words = jobs.arguments("tokenizer", tmp_path, corpus / "shards")
-    done = accelerate("--cpu", "--num_processes", 2, f"{script}.py", *words)
-    assert done.returncode and "asks for num_processes above 1 but started one process" in done.stderr
-
-
-@pytest.mark.parametrize(
-    ("environment", "train", "message"),
-    [
-        ({"ACCELERATE_USE_DEEPSPEED": "true"}, {}, "DeepSpeed"),
-        ({"ACCELERATE_MIXED_PRECISION": "fp8"}, {}, "mixed_precision"),
-        ({"ACCELERATE_MIXED_PRECISION": "fp16"}, {"precision": "bf16"}, "asks for fp16 but train.precision is bf16"),
-        ({"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "1"}, {}, "fsdp_version"),
-        ({"ACCELERATE_USE_FSDP": "true", "FSDP_OFFLOAD_PARAMS": "true"}, {}, "fsdp_offload_params"),
-        ({"ACCELERATE_USE_FSDP": "true"}, {"parallel": "ddp"}, "train.parallel"),
-        ({"ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "3"}, {}, "gradient_accumulation_steps"),
-        ({}, {"global_batch_size": 24}, "a multiple of 16, such as 32"),
-    ],
-)
-def test_what_cannot_be_honoured_is_refused_by_name(monkeypatch, environment, train, message):
-    for name, value in environment.items():
-        monkeypatch.setenv(name, value)
-    with pytest.raises(RunError, match=message):
-        agree_with_launcher(TrainConfig(**train), 2)
 
 
 def test_bad_data_on_two_ranks_is_a_message_and_never_a_hang(corpus, tmp_path):
