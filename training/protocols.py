@@ -1,7 +1,6 @@
 """What the loop asks of a model and of a stream. `models/` and `data/` fit these without importing them."""
 
 import hashlib
-from collections import UserDict
 from collections.abc import Generator
 from typing import Any, Protocol
 
@@ -44,8 +43,6 @@ def to_device(value: Any, device: torch.device) -> Any:
     if isinstance(value, torch.Tensor):
         return value.to(device, non_blocking=True)
     if isinstance(value, dict):
-        if "counts" in value and type(value.get("host")) is dict:
-            value = value | {"host": UserDict(value["host"])}
         return {key: to_device(item, device) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(to_device(item, device) for item in value)
