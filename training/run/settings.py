@@ -1,6 +1,6 @@
 """The settings of a run folder: its checkpoints and its logs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 Positive = Annotated[int, (1, None)]
@@ -19,4 +19,9 @@ class CheckpointConfig:
 class LogConfig:
     every: Positive = 10  # Steps between lines of `metrics.jsonl`.
     wandb: Literal["disabled", "offline", "online"] = "disabled"  # Only `online` asks for a login.
-    project: str = "triptych"  # The wandb project.
+    project: str = "triptych"  # The project of wandb and of the other trackers.
+    trackers: list[str] = field(default_factory=list)  # Accelerate's trackers by name, such as `tensorboard`.
+    # A device's peak in TFLOPS, for `mfu`. Null: known for common NVIDIA GPUs in 16 bits.
+    peak_tflops: Annotated[float, (1e-9, None)] | None = None
+    # Steps of which each process writes a profiler trace to `profile/`.
+    profile: list[Positive] = field(default_factory=list)
