@@ -1,6 +1,7 @@
 """Runs each comparison interleaved, on the same samples and threads, after checking that both sides agree."""
 
 import argparse
+import json
 import os
 import platform
 import tempfile
@@ -9,11 +10,14 @@ from pathlib import Path
 import torch
 
 from . import launch, loaders, mlm_step, scale, video, vlm_step
-from .inputs import Inputs
+from .inputs import SHAPES, Inputs
 
 BENCHMARKS = {
     "vlm_captions": vlm_step.captions,
     "vlm_mixed": vlm_step.mixed,
+    "vlm_five_captions": vlm_step.five_captions,
+    "vlm_dpo": vlm_step.dpo,
+    "vlm_grpo": vlm_step.grpo,
     "caption_loader": loaders.caption_shards,
     "photo_loader": loaders.photographs,
     "collation": loaders.collation,
@@ -36,6 +40,13 @@ def main() -> None:
     parser.add_argument("--photos", type=Path, help="a folder of real photographs of about 500 px")
     parser.add_argument("--answers", type=Path, help="real long answers, as VideoChat rows")
     parser.add_argument("--videos", type=Path, help="a folder of real clips")
+    parser.add_argument("--five-captions", type=Path, help="real pictures with five captions each, as COCO has them")
+    parser.add_argument("--pairs", type=Path, help="real JSON lines of image, question, chosen and rejected")
+    parser.add_argument("--shape", choices=SHAPES, default="8b", help="of the VLM; 8b has that model's proportions")
+    parser.add_argument("--batch-size", type=int, help="pictures a VLM step (default: 8, and 32 with --shape 2b)")
+    parser.add_argument("--no-trl", action="store_true", help="leave TRL out of the VLM steps")
+    parser.add_argument("--cpu-time", action="store_true", help="time VLM steps in CPU seconds, for a busy machine")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the VLM steps' figures there")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--precision", choices=("fp32", "bf16"), default="fp32", help="of the model steps")
     parser.add_argument(
@@ -60,6 +71,8 @@ def main() -> None:
         for name in options.names or BENCHMARKS:
             print(f"\n{name}: {BENCHMARKS[name].__doc__}", flush=True)
             BENCHMARKS[name](inputs)
+            if options.json:
+                options.json.write_text(json.dumps(inputs.figures, indent=1))
 
 
 if __name__ == "__main__":

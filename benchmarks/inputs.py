@@ -8,6 +8,7 @@ import random
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
@@ -20,22 +21,23 @@ from models.vlm.tiny import tiny_model, tiny_processor
 from tools.importers import Options, read_items
 
 SYSTEM, PROMPT = "You are a helpful assistant.", PROMPTS[0]
-_TEXT = {
-    "vocab_size": 151_936,
-    "num_hidden_layers": 28,
-    "hidden_size": 384,
-    "intermediate_size": 1152,
-    "num_attention_heads": 6,
-    "num_key_value_heads": 3,
-    "head_dim": 64,
-}
-_VISION = {
-    "depth": 24,
-    "hidden_size": 192,
-    "intermediate_size": 768,
-    "num_heads": 3,
-    "num_position_embeddings": 2304,
-    "deepstack_visual_indexes": [5, 11, 17],
+
+
+def _shape(
+    layers: int, width: int, mlp: int, heads: int, kv_heads: int, vocabulary: int, depth: int, tower: int
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The sizes of a Qwen3-VL's language model, and of its vision tower of that `depth` and width."""
+    text = {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": mlp, "vocab_size": vocabulary}
+    text |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": width // heads}
+    vision = {"depth": depth, "hidden_size": tower, "intermediate_size": 4 * tower, "num_heads": tower // 64}
+    deepstack = [depth * quarter // 4 - 1 for quarter in (1, 2, 3)]
+    return text, vision | {"num_position_embeddings": 2304, "deepstack_visual_indexes": deepstack}
+
+
+SHAPES = {
+    "8b": _shape(18, 768, 2304, 12, 3, 16_000, 16, 192),  # the 8B model's proportions, at a size that a CPU trains
+    "122m": _shape(28, 384, 1152, 6, 3, 151_936, 24, 192),  # the real vocabulary, so the head is half the weights
+    "2b": _shape(28, 2048, 6144, 16, 8, 151_936, 24, 1024),  # the real 2B model's sizes, for a GPU
 }
 
 
@@ -44,6 +46,8 @@ class Inputs:
         self.folder, self.options = folder, options
         self.rounds: int = options.rounds
         self.count = 16 if options.small else 512
+        self.batch_size: int = options.batch_size or (32 if options.shape == "2b" and not options.small else 8)
+        self.figures: dict[str, Any] = {}  # for --json, by benchmark
 
     @cached_property
     def captioned(self) -> list[tuple[bytes, str]]:
@@ -79,6 +83,35 @@ class Inputs:
         return [(_words(seed, 8, 20), _words(-seed - 1, 60, 230)) for seed in range(self.count)]
 
     @cached_property
+    def five_captions(self) -> list[dict[str, Any]]:
+        """Rows of a picture's bytes and its five captions."""
+        if not self.options.five_captions:
+            return [
+                {"image": picture, "captions": [_words(5 * seed + more, 8, 14) for more in range(5)]}
+                for seed, (picture, _) in enumerate(self.captioned)
+            ]
+        found: dict[Path, list[str]] = {}
+        for item in read_items(self.options.five_captions, Options()):
+            found.setdefault(item.path, []).extend(" ".join(caption.split()) for caption in item.captions)
+        full = [(path, captions[:5]) for path, captions in found.items() if len(set(captions[:5])) == 5]
+        return [{"image": path.read_bytes(), "captions": captions} for path, captions in full[: self.count]]
+
+    @cached_property
+    def pairs(self) -> list[dict[str, Any]]:
+        """Rows of a picture's bytes, a question, and a chosen and a rejected answer."""
+        if not self.options.pairs:
+            return [
+                {"image": picture, "question": PROMPT, "chosen": caption, "rejected": _words(-seed - 1, 8, 14)}
+                for seed, (picture, caption) in enumerate(self.captioned)
+            ]
+        rows = map(json.loads, self.options.pairs.read_bytes().splitlines()[: self.count])
+        return [
+            {"image": (self.options.pairs.parent / row["image"]).read_bytes()}
+            | {name: " ".join(row[name].split()) for name in ("question", "chosen", "rejected")}
+            for row in rows
+        ]
+
+    @cached_property
     def clips(self) -> list[Path]:
         if self.options.videos:
             return sorted(self.options.videos.iterdir())[:16]
@@ -89,21 +122,20 @@ class Inputs:
 
     @cached_property
     def qwen(self) -> str:
-        """A random Qwen3-VL of 122M parameters.
-
-        Its tokenizer is trained on the texts, so lengths are as a real one's.
-        """
+        """A random Qwen3-VL of `--shape`. Its tokenizer is trained on the texts, so lengths are as a real one's."""
         texts = [
             SYSTEM,
             PROMPT,
             "system\nuser\nassistant\n",
             *(text for _, text in self.captioned),
             *itertools.chain(*self.answers),
+            *(caption for row in self.five_captions for caption in row["captions"]),
+            *(row[name] for row in self.pairs for name in ("question", "chosen", "rejected")),
         ]
         processor = tiny_processor("qwen3_vl", 16, texts)
         processor.image_processor.size.longest_edge = 256 * 256
         torch.manual_seed(0)
-        text, vision = ({}, {}) if self.options.small else (_TEXT, _VISION)
+        text, vision = ({}, {}) if self.options.small else SHAPES[self.options.shape]
         for part in (processor, tiny_model("qwen3_vl", processor, text, vision | {"patch_size": 16})):
             part.save_pretrained(self.folder / "qwen")
         return str(self.folder / "qwen")
@@ -112,12 +144,18 @@ class Inputs:
         """A file of one-turn rows, of which that share has long answers."""
         rows = []
         for index, (picture, caption) in enumerate(self.captioned):
-            (self.folder / f"{index}.jpg").write_bytes(picture)
-            question, answer = (
-                self.answers[index % len(self.answers)] if index % 2 < 2 * long_share else (PROMPT, caption)
-            )
-            rows.append(json.dumps({"id": index, "image": f"{index}.jpg", "QA": [{"q": question, "a": answer}]}) + "\n")
-        (self.folder / f"{name}.jsonl").write_text("".join(rows))
+            is_long = index % 2 < 2 * long_share
+            question, answer = self.answers[index % len(self.answers)] if is_long else (PROMPT, caption)
+            rows.append({"image": picture, "QA": [{"q": question, "a": answer}]})
+        return self.write_rows(name, rows)
+
+    def write_rows(self, name: str, rows: list[dict[str, Any]]) -> Path:
+        """A file of these rows, numbered, with their pictures beside it."""
+        lines = []
+        for index, row in enumerate(rows):
+            (self.folder / f"{name}{index}.jpg").write_bytes(row["image"])
+            lines.append(json.dumps(row | {"id": index, "image": f"{name}{index}.jpg"}) + "\n")
+        (self.folder / f"{name}.jsonl").write_text("".join(lines))
         return self.folder / f"{name}.jsonl"
 
 

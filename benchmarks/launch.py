@@ -21,7 +21,7 @@ _SCRIPT = str(Path(__file__).parent.parent / "train_vlm.py")
 
 
 def first_step(inputs: Inputs) -> None:
-    """from `python train_vlm.py` to the end of step 1, for the 122M model"""
+    """from `python train_vlm.py` to the end of step 1"""
     runs = [_train(inputs, f"first{number}", 1, None, 1) for number in range(min(3, inputs.rounds))]
     total, step = (
         statistics.median(values)

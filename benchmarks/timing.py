@@ -50,12 +50,13 @@ def one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def matmul_peak(dtype: torch.dtype) -> float:
+def matmul_peak(dtype: torch.dtype, cpu_time: bool = False) -> float:
     """FLOP/s of this machine's best of a few large `torch.mm` products."""
     side = 8192 if DEVICE.type == "cuda" else 2048
     matrix, best = torch.randn(side, side, device=DEVICE, dtype=dtype), float("inf")
+    now = time.process_time if cpu_time else clock
     for _ in range(6):
-        started = clock()
+        started = now()
         torch.mm(matrix, matrix)
-        best = min(best, clock() - started)
+        best = min(best, now() - started)
     return 2 * side**3 / best

@@ -62,8 +62,11 @@ class GRPO(Objective):
 
     def with_rollouts(self, task: "VLMTask", batch: Batch, groups: list[list[list[int]]]) -> Batch:
         """The batch of prompts with these answers, scored."""
-        prompts = batch["host"]["prompt_ids"]
-        texts = [[decode_answer(task, prompts[index], ids) for ids in group] for index, group in enumerate(groups)]
+        host = batch["host"]
+        texts = [
+            [decode_answer(task, prompt, ids, host["control_ids"]) for ids in group]
+            for prompt, group in zip(host["prompt_ids"], groups, strict=True)
+        ]
         parts = {
             name: torch.tensor([[reward(name, text, batch, index) for text in own] for index, own in enumerate(texts)])
             for name in self.loss.rewards
