@@ -13,7 +13,7 @@ from data.settings import DataConfig, SourceConfig
 from data.sources import open_sources
 from data.sources.writers import ShardWriter
 from tests.support import files, jobs
-from tools import prepare as tool
+from tools.preparing.outputs import Shards
 from training import RunError
 
 EXPECTED = {"a.jpg": ["one, two; three", "again"], "b.v2.jpg": ['a "猫" sits']}
@@ -163,18 +163,17 @@ def test_the_split_is_seeded_images_shrink_and_broken_ones_are_listed(tmp_path):
 
 
 def test_an_interruption_leaves_no_half_shard_and_keeps_the_earlier_output(folder, monkeypatch):
-    before, write = prepare(folder / "images", folder / "out", "--val", 0), tool._write
+    before, write = prepare(folder / "images", folder / "out", "--val", 0), Shards.write
 
     def interrupted(writer, *rest):
         write(writer, *rest)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(tool, "_write", interrupted)
+    monkeypatch.setattr(Shards, "write", interrupted)
     with pytest.raises(KeyboardInterrupt):
         prepare(folder / "images", folder / "out", "--val", 0, "--overwrite")
-    assert [path.name for path in (folder / "out").iterdir()] == ["train"] and shards_in(
-        folder / "out/train"
-    ) == before["train"]
+    assert sorted(path.name for path in (folder / "out").iterdir()) == [".huggingface.yaml", "train"]
+    assert shards_in(folder / "out/train") == before["train"]
     with ShardWriter(folder / "direct", 2) as shards:
         shards.write("a", {"txt": b"x"})
         assert not list((folder / "direct").glob("*.tar"))

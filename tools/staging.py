@@ -28,7 +28,7 @@ def staged(output: Path, overwrite: bool, products: Sequence[str]) -> Iterator[P
         for path in earlier:
             path.unlink()
         for path in sorted(scratch.rglob("*")):
-            if path.is_file() and not path.name.startswith("."):
+            if path.is_file() and not path.name.endswith((".lock", ".partial")):
                 target = output / path.relative_to(scratch)
                 target.parent.mkdir(exist_ok=True)
                 path.rename(target)

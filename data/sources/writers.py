@@ -119,7 +119,7 @@ class ArrowWriter(Writer):
         self._bytes = 0
 
     def write(
-        self, key: str, data: bytes | None, captions: list[str], label: object = None, row: str | None = None
+        self, key: str | None, data: bytes | None, captions: list[str], label: object = None, row: str | None = None
     ) -> None:
         values = {self.media: data, "caption": captions, "image_id": key, "split": self.split, "json": row}
         self._rows.append(values | {"label": None if label is None else str(label)})

@@ -8,18 +8,18 @@ from data import DataError
 from data.sources.folder import MEDIA_SUFFIXES
 from data.sources.paths import has_suffix, list_files
 
-from .item import Item, Options, bad_item, clean_name, encoding_of, not_text
+from .item import Item, Options, bad_item, clean_name, one_line, read_lines
 
 _NUMBER = r"\s*-?\d+(?:\.\d+)?\s*"
 _QUAD = re.compile(rf"(?:{_NUMBER},){{8}}(.*)")
 _BOX = re.compile(rf'(?:{_NUMBER}[, ]){{4}}\s*"(.*)"\s*')  # the 2013 set: two corners and a quoted word
 
 
-def icdar_files(folder: Path) -> list[str]:
-    return [name for name in list_files(str(folder), 1) if re.fullmatch(r"gt_.+\.txt", Path(name).name, re.IGNORECASE)]
+def icdar_files(names: list[str]) -> list[str]:
+    return [name for name in names if re.fullmatch(r"gt_.+\.txt", Path(name).name, re.IGNORECASE)]
 
 
-def read_icdar(folder: Path, options: Options) -> Iterator[Item]:
+def read_icdar(folder: Path, ground_truth: list[str], options: Options) -> Iterator[Item]:
     root = options.media or folder
     images: dict[str, list[str]] = {}
     for name in list_files(str(root), 1):
@@ -27,14 +27,11 @@ def read_icdar(folder: Path, options: Options) -> Iterator[Item]:
             images.setdefault(Path(name).stem, []).append(name)
     if not images:
         raise DataError(f"{root} holds ground truth but no images: give their folder with --media")
-    for name in icdar_files(folder):
+    for name in ground_truth:
         path, matches = folder / name, images.get(Path(name).stem[3:], [])
         if len(matches) > 1:
             raise DataError(f"{path} fits both {matches[0]} and {matches[1]}: prepare one split at a time")
-        try:
-            lines = [line for line in path.read_text(encoding_of(path, options)).split("\n") if line.strip(" \t\x1a,")]
-        except UnicodeError as error:
-            raise not_text(path, error) from None
+        lines = [line.rstrip("\r\n") for line in read_lines(path, options) if line.strip(" \t\r\n\x1a,")]
         if all(line.endswith(",") for line in lines) and len(lines) > 1:  # a spreadsheet's empty last column
             lines = [line[:-1] for line in lines]
         found = [_QUAD.fullmatch(line) or _BOX.fullmatch(line) for line in lines]
@@ -44,7 +41,7 @@ def read_icdar(folder: Path, options: Options) -> Iterator[Item]:
         elif not matches or not words:
             yield bad_item(str(path), "it has no readable word" if matches else "its image is missing")
         else:
-            yield Item(Path(matches[0]).name, root / matches[0], [" ".join(words)])
+            yield Item(Path(matches[0]).name, root / matches[0], [one_line(" ".join(words))])
 
 
 def read_synthtext(path: Path, options: Options) -> Iterator[Item]:
@@ -61,8 +58,7 @@ def read_synthtext(path: Path, options: Options) -> Iterator[Item]:
         words = [word for line in lines.ravel() for word in str(line).split()]
         # `8/ballet_106_0.jpg` is rendering 0 on the background `ballet_106`, which other folders use too.
         background = Path(name).stem.rpartition("_")[0] or name
-        yield (
-            Item(name, (options.media or path.parent) / name, [" ".join(words)], group=background)
-            if words
-            else bad_item(name, "it has no words")
-        )
+        if words:
+            yield Item(name, (options.media or path.parent) / name, [" ".join(words)], group=background)
+        else:
+            yield bad_item(name, "it has no words")

@@ -1,6 +1,5 @@
-"""CSV and TSV as people save them. The column of file names shows the delimiter, and where the data starts."""
+"""CSV and TSV as people save them. The column of media shows the delimiter, and where the data starts."""
 
-import csv
 import itertools
 import re
 from collections import Counter
@@ -8,157 +7,126 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from data import DataError
-from data.sources.folder import MEDIA_SUFFIXES
+from data.media.kinds import is_held, medium_kind
+from data.row import unpacked
+from data.sources.delimited import DELIMITERS, Row, table_rows, too_many_cells
+from data.sources.metadata import MEDIA_SUFFIXES
 
-from .item import Item, Options, bad_item, clean_name, encoding_of, media_folder, not_text
+from .item import Options, read_lines
 
-Row = tuple[int, list[str]]  # line number, cells
-_DELIMITERS = ",;\t|"
-_TEXT_NAMES = re.compile(r"(captions?|text|comment|description|sentence|raw|alt[ _]?text)[ _-]?\d*")
-_LOOKED_AT = 500
-
-
-def read_table(path: Path, options: Options) -> Iterator[Item]:
-    try:
-        yield from _read(path, options)
-    except UnicodeError as error:
-        raise not_text(path, error) from None
+LOOKED_AT = 500
+_HEADER_WORDS = re.compile(r"(captions?|text|comment|description|sentence|raw|alt[ _]?text|question|answer)[ _-]?\d*")
+# Flickr's token files number each picture's captions: `a.jpg#0`.
+_CAPTION_NUMBER = re.compile(
+    rf"(?i)^([^\t#]+(?:{'|'.join(map(re.escape, MEDIA_SUFFIXES))}))#\d+(?:[ \t]*([,;|])|[ \t]+)"
+)
 
 
-def _read(path: Path, options: Options) -> Iterator[Item]:
-    delimiter = max(_DELIMITERS, key=lambda mark: _fit(path, mark, options))
-    if not _fit(path, delimiter, options):
-        raise DataError(
-            f"{path}: found no column of image or video file names beside a caption, with , ; tab or | between them"
-        )
-    quoting = csv.QUOTE_MINIMAL
-    if delimiter == "\t" and not _quotes_are_regular(path, options):
-        quoting = csv.QUOTE_NONE  # many programs write TSV with no quoting, and a caption may begin with a quote
-    head = list(itertools.islice(_rows(path, delimiter, options, quoting), _LOOKED_AT))
-    first = next(index for index, (_, cells) in enumerate(head) if len(cells) > 1 and any(map(_names_media, cells)))
-    above = [cells for _, cells in head[:first] if sum(map(bool, cells)) > 1]
-    # Among the rows above the data are titles and units; the header is the one that names a caption.
-    header = next(
-        (cells for cells in above if any(_TEXT_NAMES.fullmatch(cell.lower()) for cell in cells)),
-        above[-1] if above else [],
-    )
-    media, texts, label = _columns(
-        path, [name.lower() for name in header], [cells for _, cells in head[first:]], options
-    )
-    width = len(header) or Counter(len(cells) for _, cells in head[first:]).most_common(1)[0][0]
-    folder = media_folder(path, [clean_name(cells[media]) for _, cells in head[first:] if len(cells) > media], options)
+class Table:
+    def __init__(self, path: Path, options: Options) -> None:
+        self.path, self.options = path, options
+        self.delimiter = max(DELIMITERS, key=self._rows_with_media)
+        self.has_media = self._rows_with_media(self.delimiter) > 0
+        if not self.has_media:
+            self.delimiter = max(DELIMITERS, key=self._rows_of_one_width)
+        # Many programs write TSV with no quoting, and a caption may begin with a quote.
+        self.quoted = self.delimiter != "\t" or self._quotes_are_regular()
+        head = list(itertools.islice(self._all_rows(self.delimiter, self.quoted), LOOKED_AT))
+        self.header, self._first = self._find_header(head)
+        self.head = [cells for _, cells in head[self._first :]]
+        self.width = len(self.header) or max(Counter(map(len, self.head)).most_common(1), default=(0,))[0]
+        if not self.header and self.has_media:  # the last cells may be empty in most rows
+            self.width = max(self.width, 2)
 
-    for line, cells in itertools.islice(_rows(path, delimiter, options, quoting), first, None):
-        cells += [""] * (max(width, media + 1, *(column + 1 for column in texts)) - len(cells))
-        if cells == header:
-            continue
-        if not cells[media].lower().endswith(MEDIA_SUFFIXES):
-            yield bad_item(f"{path} line {line}", f"{cells[media]!r:.60} is not the name of an image or video")
-        elif len(cells) > width:
-            raise DataError(
-                f"{path} line {line} has {len(cells)} cells where others have {width}: "
-                f"put quotes around a caption that holds {delimiter!r}"
-            )
-        elif any(
-            _names_media(later.partition(delimiter)[0]) for column in texts for later in cells[column].splitlines()[1:]
-        ):
-            raise DataError(
-                f"{path}: the quote that opens on line {line} is never closed, and swallows the rows after it"
-            )
-        else:
-            name = clean_name(cells[media])
-            yield Item(
-                name,
-                folder / name,
-                [cells[column] for column in texts],
-                None if label is None else cells[label] or None,
-            )
-
-
-def _rows(
-    path: Path, delimiter: str, options: Options, quoting: int = csv.QUOTE_MINIMAL, strict: bool = True
-) -> Iterator[Row]:
-    """Rows that hold something, with their cells stripped and empty ones at the end dropped."""
-    with path.open(newline="", encoding=encoding_of(path, options)) as file:
-        # A space between a closing quote and the delimiter is harmless, and strict mode would refuse it.
-        lines = (
-            re.sub(rf'(?<=[^"\s{re.escape(delimiter)}]")[ ]+(?=\r?\n|\r|\Z)', "", line.replace("\x1a", ""))
-            for line in file
-        )
-        reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=strict)  # type: ignore[arg-type]
-        line = 1
-        try:
-            for row in reader:
-                cells = [cell.strip().strip("\ufeff\u200b") for cell in row]
-                while cells and not cells[-1]:
-                    cells.pop()
-                if cells:
-                    yield line, cells
-                line = reader.line_num + 1
-        except csv.Error as error:
-            if strict:
+    def rows(self) -> Iterator[Row]:
+        """The rows of data, each with a cell for every column."""
+        for row in itertools.islice(self._all_rows(self.delimiter, self.quoted), self._first, None):
+            if row.cells == self.header:  # where tables were joined
+                continue
+            if len(row.cells) > self.width and (not self.has_media or any(map(holds_media, row.cells))):
+                raise too_many_cells(self.path, row, self.width, self.delimiter)
+            if any(self._starts_a_row(line) for cell in row.cells for line in cell.splitlines()[1:]):
                 raise DataError(
-                    f'{path} line {line}: its quotes do not pair up ({error}). Inside quotes, write " as ""'
-                ) from None
+                    f"{self.path}: the quote that opens on line {row.line} is never closed, "
+                    "and swallows the rows after it"
+                )
+            yield Row(row.line, (row.cells + [""] * self.width)[: self.width])
 
+    def column(self, index: int) -> list[str]:
+        """Its cells that hold something, among the first rows."""
+        return [cells[index] for cells in self.head if len(cells) > index and cells[index]]
 
-def _quotes_are_regular(path: Path, options: Options) -> bool:
-    try:
-        return sum(1 for _ in _rows(path, "\t", options)) > 0
-    except DataError:
-        return False
-
-
-def _names_media(cell: str) -> bool:
-    return cell.lower().endswith(MEDIA_SUFFIXES)
-
-
-def _fit(path: Path, delimiter: str, options: Options) -> float:
-    """How many of the first rows split into a file name and something else.
-
-    A name that holds a delimiter counts less.
-    """
-    rows = itertools.islice(_rows(path, delimiter, options, strict=False), _LOOKED_AT)
-    names = (next(filter(_names_media, cells), None) for _, cells in rows if len(cells) > 1)
-    return sum(0.5 if set(name) & set(_DELIMITERS) else 1 for name in names if name)
-
-
-def _columns(
-    path: Path, header: list[str], rows: list[list[str]], options: Options
-) -> tuple[int, list[int], int | None]:
-    """The columns of the file name, the captions and the class label."""
-    columns = [[cell for cell in column if cell] for column in itertools.zip_longest(*rows, fillvalue="")]
-    listed = ", ".join(header) if header else f"1 to {len(columns)}, with no header"
-
-    def chosen(name: str, flag: str) -> int:
-        if name.lower() in header:
-            return header.index(name.lower())
-        if name.isdecimal() and 1 <= int(name) <= len(columns):
-            return int(name) - 1
-        raise DataError(f"{path} has no column {name!r} for {flag}; its columns are {listed}")
-
-    def local_names(index: int) -> tuple[int, int]:
-        return sum(_names_media(cell) and "://" not in cell for cell in columns[index]), -index
-
-    media = (
-        chosen(options.media_column, "--media-column")
-        if options.media_column
-        else max(range(len(columns)), key=local_names)
-    )
-    label = next((index for index, name in enumerate(header) if name in ("label", "class", "cls")), None)
-    if options.text_column:
-        return media, [chosen(options.text_column, "--text-column")], label
-    texts = [index for index, name in enumerate(header) if _TEXT_NAMES.fullmatch(name)]
-    if not texts:
-        worded = [sum(bool(re.search(r"[^\W\d]", cell)) for cell in column) for column in columns]
-        texts = [
-            index
-            for index, count in enumerate(worded)
-            if index not in (media, label) and 2 * count > len(columns[index]) and 2 * len(columns[index]) >= len(rows)
+    def names(self) -> list[str]:
+        """A different name for each column. One that the header does not name has its number."""
+        lower = [name.lower() for name in self.header]
+        return [
+            self.header[index]
+            if self.header and lower[index] and lower.index(lower[index]) == index
+            else str(index + 1)
+            for index in range(self.width)
         ]
-        if len(texts) > 1 or not (texts or label is not None):
-            raise DataError(
-                f"{path}: cannot tell which column holds the captions; its columns are {listed}. "
-                "Name one with --text-column"
-            )
-    return media, texts, label
+
+    def index_of(self, name: str, flag: str) -> int:
+        lower = [known.lower() for known in self.header]
+        if name.strip().lower() in lower:
+            return lower.index(name.strip().lower())
+        if name.isdecimal() and 1 <= int(name) <= self.width:
+            return int(name) - 1
+        raise DataError(f"{self.path} has no column {name!r} for {flag}; its columns are {self.listed()}")
+
+    def listed(self) -> str:
+        return ", ".join(self.header).lower() if self.header else f"1 to {self.width}, with no header"
+
+    def _find_header(self, head: list[Row]) -> tuple[list[str], int]:
+        """The header, which may be empty, and the place of the first row of data."""
+        wide = [index for index, (_, cells) in enumerate(head) if sum(map(bool, cells)) > 1]
+        if not self.has_media:
+            return (head[wide[0]].cells, wide[0] + 1) if wide else ([], len(head))
+        first = next(index for index, (_, cells) in enumerate(head) if len(cells) > 1 and any(map(holds_media, cells)))
+        # Among the rows above the data are titles and units; the header is the one that names a text.
+        above = [index for index in wide if index < first]
+        naming = [index for index in above if any(_HEADER_WORDS.fullmatch(cell.lower()) for cell in head[index].cells)]
+        if not above:
+            return [], first
+        place = naming[0] if naming else above[-1]
+        # Rows that are only text may come before the first with a medium. A row of units has no empty cell there.
+        media = next(index for index, cell in enumerate(head[first].cells) if holds_media(cell))
+        while first > place + 1 and not "".join(head[first - 1].cells[media : media + 1]):
+            first -= 1
+        return head[place].cells, first
+
+    def _all_rows(self, delimiter: str, quoted: bool = True, strict: bool = True) -> Iterator[Row]:
+        lines = read_lines(self.path, self.options)
+        lines = (_CAPTION_NUMBER.sub(lambda found: found[1] + (found[2] or "\t"), line) for line in lines)
+        return table_rows(lines, self.path, delimiter, quoted, strict)
+
+    def _first_cells(self, delimiter: str) -> list[list[str]]:
+        return [cells for _, cells in itertools.islice(self._all_rows(delimiter, strict=False), LOOKED_AT)]
+
+    def _rows_with_media(self, delimiter: str) -> float:
+        """How many of the first rows split into a medium and something else. A name with a delimiter counts less."""
+        names = (next(filter(holds_media, cells), None) for cells in self._first_cells(delimiter) if len(cells) > 1)
+        return sum(0.5 if set(name) & set(DELIMITERS) else 1 for name in names if name)
+
+    def _rows_of_one_width(self, delimiter: str) -> int:
+        widths = Counter(len(cells) for cells in self._first_cells(delimiter) if len(cells) > 1)
+        return max(widths.values(), default=0)
+
+    def _quotes_are_regular(self) -> bool:
+        try:
+            return sum(1 for _ in self._all_rows("\t")) > 0
+        except DataError:
+            return False
+
+    def _starts_a_row(self, line: str) -> bool:
+        first, delimiter, _ = line.partition(self.delimiter)
+        return bool(delimiter) and first.lower().endswith(MEDIA_SUFFIXES)
+
+
+def holds_media(cell: str) -> bool:
+    """A file's name or its content in base64, or a list of either."""
+    value = unpacked(cell)
+    value = value[0] if isinstance(value, list) and value else value
+    if not isinstance(value, str):
+        return False
+    return value.lower().endswith(MEDIA_SUFFIXES) or (is_held(value) and medium_kind(value) in ("image", "video"))
