@@ -3,10 +3,10 @@
 It is never saved: every launch of a run builds the same one from the config.
 """
 
+import hashlib
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 
@@ -14,10 +14,8 @@ from ..checkpoints import read_checkpoint
 from ..loading import load_exactly
 from ..task import ModelError
 from .build import loads_weights
-from .settings import VLMConfig, VLMLoss
-
-if TYPE_CHECKING:
-    from .task import VLMTask
+from .network import VLMNetwork
+from .settings import VLMConfig
 
 
 def adapters_off_is_exact(config: VLMConfig, trained_parts: Collection[str]) -> bool:
@@ -25,8 +23,8 @@ def adapters_off_is_exact(config: VLMConfig, trained_parts: Collection[str]) -> 
     return config.lora is not None and set(trained_parts) <= {"lora", *config.lora.parts}
 
 
-def load_reference(task: "VLMTask", origin: str | None, kind: "type[VLMTask]") -> "VLMTask":
-    """A second task with the weights of `origin`: a Hub name, an export, a run or a checkpoint. None: as at step 0."""
+def load_reference(task: VLMNetwork, origin: str | None) -> VLMNetwork:
+    """A second network with the weights of `origin`: a Hub name, export, run or checkpoint. None: as at step 0."""
     config = replace(task.config, activation_checkpointing=False, lora=None)
     stored = None
     if origin and loads_weights():
@@ -39,8 +37,7 @@ def load_reference(task: "VLMTask", origin: str | None, kind: "type[VLMTask]") -
             config = replace(config, lora=task.config.lora)
     with torch.random.fork_rng(devices=[]):  # weights that start at random come out as the task's did
         torch.set_rng_state(task.initial_random_state)
-        loss = VLMLoss(chunk_tokens=task.loss.chunk_tokens)
-        reference = kind(config, loss, task.metrics, task.processor, task.stop_id)
+        reference = VLMNetwork(config, task.processor, task.stop_id, task.chunk_tokens)
     if stored:  # a checkpoint may leave out the frozen weights, which the base model has supplied
         names = {name.replace(".base_layer.", "."): name for name in reference.model.state_dict()}
         weights = {names.get(name, name): tensor for name, tensor in stored[0].items()}
@@ -52,3 +49,16 @@ def load_reference(task: "VLMTask", origin: str | None, kind: "type[VLMTask]") -
             f"and the model a {ours[0]} with {ours[1]}: they must read the same inputs"
         )
     return reference
+
+
+def fingerprint(network: VLMNetwork) -> str:
+    """A digest of a few values of every weight, which reads little of a memory-mapped model.
+
+    A stock model and the same one with fresh adapters give the same. Call it before weights are cast or sharded.
+    """
+    digest = hashlib.sha256()
+    for name, weight in network.model.named_parameters():
+        if ".lora_" not in name or (".lora_B." in name and weight.any()):
+            first_row = weight.detach()[(0,) * (weight.ndim - 1)].flatten()
+            digest.update(first_row.float().cpu().numpy().tobytes())
+    return digest.hexdigest()[:12]
