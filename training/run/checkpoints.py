@@ -148,7 +148,7 @@ class Checkpoints:
         value = metrics.get(self.config.best or "")
         if value is None or value != value:
             return float("inf")
-        return value if self.config.best_mode == "min" else -value
+        return value if self.config.best_mode != "max" else -value
 
     def _scores(self) -> dict[Path, float]:
         scores = {}

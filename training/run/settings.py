@@ -12,7 +12,10 @@ class CheckpointConfig:
     every: Count = 1000  # Steps between saves; 0 saves only at the end and on a signal.
     keep: Positive = 2  # How many of the newest checkpoints stay.
     best: str | None = None  # Also keep the best checkpoint by this validation metric, such as `val/loss`.
-    best_mode: Literal["min", "max"] = "min"  # Whether lower or higher is better.
+    # Whether lower or higher is better. Null: as the task says of that metric.
+    best_mode: Literal["min", "max"] | None = None
+    background: bool = True  # Write while training goes on, from a copy of the state in host memory.
+    frozen_weights: bool = False  # Also store the frozen weights that the base model could supply.
 
 
 @dataclass
