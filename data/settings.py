@@ -17,10 +17,12 @@ EDITABLE = {"editable": True}  # may change on a resume, because it leaves the o
 
 @dataclass
 class SourceConfig:
-    path: str | list[str]  # Shards, `datasets://...`, Arrow, annotations or an image folder.
+    # Shards, `datasets://...`, Arrow, annotations or an image folder.
+    path: str | list[str] = field(metadata=EDITABLE)
     name: str | None = None  # Its name in logs. Null: taken from the path.
     weight: Amount | None = None  # The chance of drawing from it, whatever its size. On all sources or on none.
-    root: str | None = None  # Where relative media paths start. Null: beside the file.
+    # Where relative media paths start. Null: beside the file.
+    root: str | None = field(default=None, metadata=EDITABLE)
     split: str | None = None  # The split of a dataset, or of a folder of Arrow files.
     config: str | None = None  # A dataset's configuration.
     revision: str | None = None  # A Hub dataset's branch, tag or commit. It is pinned at the first launch.
@@ -38,6 +40,7 @@ class SourceConfig:
     question_field: str | None = None  # The field with the question.
     answer_field: str | None = None  # The field with the answer, or with several references.
     ignore_fields: list[str] = field(default_factory=list)  # Fields that are left unused on purpose.
+    count_rows: bool = False  # Read the footers of remote parquet files at launch, even if there are over 1,000.
 
 
 @dataclass
@@ -60,16 +63,20 @@ class Limits:
 class DataConfig:
     train: Sequence[SourceConfig] = field(default_factory=list)  # The training sources.
     val: Sequence[SourceConfig] = field(default_factory=list)  # The validation sources; `[]` is none.
-    # Loader processes for each rank, rounded down to fit the lanes.
+    # Processes that decode samples for each rank; 0 decodes in the training process.
     num_workers: Count = field(default=4, metadata=EDITABLE)
     prefetch: Positive = field(default=2, metadata=EDITABLE)  # Micro-batches that each worker reads ahead.
     lanes: Positive | None = None  # Independent readers. Null: `lcm(32, processes)` at the first launch.
     shuffle_block: Positive = 512  # Samples that a lane shuffles at once, for sources read in order.
     interleave: Positive = 4  # Distant stretches of such a source that feed each block.
+    # Megabytes of such blocks that a rank keeps in memory. The rest waits in temporary files.
+    shuffle_memory_mb: Count = field(default=512, metadata=EDITABLE)
     group_by_length: Count = 0  # Serve runs of this many samples of similar length; 0 is off.
     one_source_batches: bool = False  # Draw each micro-batch from a single source.
     # For indexes and demo data. Null: `~/.cache/triptych`.
     cache_dir: str | None = field(default=None, metadata=EDITABLE)
+    # Fingerprints of sources that were changed on purpose, as a refused resume prints them.
+    accept_changed: list[str] = field(default_factory=list, metadata=EDITABLE)
     max_skipped: SkipLimits = field(default_factory=SkipLimits, metadata=EDITABLE)
     limits: Limits = field(default_factory=Limits, metadata=EDITABLE)
 

@@ -1,17 +1,18 @@
 """Indexes and downloads. They live outside the data's folder, and one process builds each while the others wait."""
 
 import array
-import hashlib
 import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from filelock import FileLock
-
 from ..errors import DataError
-from .paths import is_url, open_shard
+from .activity import note_activity
+from .data_file import DataFile
+from .data_file import stamp as stamp
+from .paths import is_url
+from .sharing import digest, locked
 
 FORMAT = 1
 
@@ -31,39 +32,42 @@ class Cache:
 
     def entry(self, kind: str, identity: object, build: Callable[[Path], object]) -> Path:
         """The file or folder for `identity`. `build` writes it under another name, so it is whole or absent."""
-        path = self.folder / f"{kind}-{hashlib.sha256(repr((FORMAT, identity)).encode()).hexdigest()[:24]}"
+        path = self.place(kind, identity)
         if not path.exists():
-            with FileLock(f"{path}.lock"):
+            with locked(path):
                 if not path.exists():
                     with tempfile.TemporaryDirectory(dir=self.folder, prefix="partial-") as scratch:
                         build(Path(scratch) / "entry")
                         (Path(scratch) / "entry").rename(path)
         return path
 
+    def place(self, kind: str, identity: object) -> Path:
+        return self.folder / f"{kind}-{digest((FORMAT, identity))}"
+
     def index(
         self, kind: str, path: str, width: int, rows: Callable[[], Iterable[tuple[int, ...]]], *more: object
     ) -> "Index":
         """An index of a local file, built again when the file changes."""
+        return self.table(kind, (stamp(path), more), width, rows)
 
+    def table(self, kind: str, identity: object, width: int, rows: Callable[[], Iterable[tuple[int, ...]]]) -> "Index":
         def build(target: Path) -> None:
             with target.open("wb") as file:
                 for row in rows():
                     file.write(array.array("q", row))
+                    note_activity()
 
-        return Index(self.entry(kind, (stamp(path), more), build), width)
+        return Index(self.entry(kind, identity, build), width)
 
     def local_copy(self, path: str, tries: int) -> str:
-        if not is_url(path):
-            return path
-        with open_shard(path, tries) as source:
-            size = source.seek(0, os.SEEK_END)
+        return self.download(DataFile(path, tries)) if is_url(path) else path
 
-            def download(target: Path) -> None:
-                source.seek(0)
-                with target.open("wb") as file:
-                    shutil.copyfileobj(source, file)
+    def download(self, file: DataFile) -> str:
+        def build(target: Path) -> None:
+            with file.open() as source, target.open("wb") as copy:
+                shutil.copyfileobj(source, copy)
 
-            return str(self.entry("download", (path.partition("?")[0], size), download))
+        return str(self.entry("download", file.version(), build))
 
 
 class Index:
@@ -75,11 +79,6 @@ class Index:
 
     def __getitem__(self, row: int) -> list[int]:
         return array.array("q", read_range(self.path, row * self.row_bytes, self.row_bytes)).tolist()
-
-
-def stamp(path: str) -> tuple[str, int, int]:
-    status = os.stat(path)
-    return os.path.realpath(path), status.st_size, status.st_mtime_ns
 
 
 def read_range(path: str, start: int, length: int) -> bytes:

@@ -6,15 +6,19 @@ Its iterators lose their shuffle buffer on a resume, and shard themselves a seco
 import dataclasses
 import os
 import re
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from ..errors import DataError
 from .annotations import JSON_SUFFIXES, AnnotationShard, StreamedLines
 from .arrow import ArrowShard
 from .base import Opening, Shard
-from .parquet import ParquetShard
+from .data_file import look_at
+from .parquet import open_parquet
 from .paths import expand, file_name, has_suffix, is_url, localise
-from .remote import with_retries
+from .retries import with_retries
+from .sharing import shared
 from .splits import of_split
 from .tar import TAR_SUFFIXES, open_tars
 
@@ -28,13 +32,15 @@ def open_dataset(opening: Opening) -> list[Shard]:
     if all(has_suffix(path, TAR_SUFFIXES) for path in paths):
         return open_tars(dataclasses.replace(opening, paths=paths))
 
+    tables = {shard.path: shard for shard in open_parquet([p for p in paths if has_suffix(p, (".parquet",))], opening)}
+
     def open_one(path: str) -> Shard:
-        if has_suffix(path, (".parquet",)):
-            return ParquetShard(path, tries)
+        if path in tables:
+            return tables[path]
         if has_suffix(path, (".arrow",)):
             return ArrowShard(path, opening.cache.local_copy(path, tries))
         if is_url(path) and has_suffix(path, (".jsonl", ".ndjson", ".jsonl.gz")):
-            return StreamedLines(path, limits)
+            return StreamedLines(path, limits, opening.cache)
         if has_suffix(path, JSON_SUFFIXES):
             return AnnotationShard(path, limits, opening.cache)
         raise DataError(
@@ -42,7 +48,9 @@ def open_dataset(opening: Opening) -> list[Shard]:
         )
 
     with ThreadPoolExecutor(8 if is_url(paths[0]) else 1) as pool:
-        return list(pool.map(open_one, paths))
+        shards = list(pool.map(open_one, paths))
+    look_at([shard.file for shard in shards if isinstance(shard, StreamedLines)], all_up_to=64)
+    return shards
 
 
 def _files(name: str, opening: Opening) -> list[str]:
@@ -60,20 +68,11 @@ def _files(name: str, opening: Opening) -> list[str]:
 
 
 def _resolve(name: str, opening: Opening, on_hub: bool) -> list[str]:
-    import datasets
-    from huggingface_hub import HfApi
-
     config, tries = opening.config, opening.limits.network_tries
     try:
         if on_hub and not isinstance(config.path, str) and len(config.path) > 1:
             raise DataError("a source pins one revision: give each Hub dataset a source of its own")
-        if on_hub and not opening.revision:
-            opening.revision = with_retries(
-                lambda: HfApi().dataset_info(name, revision=config.revision).sha, name, tries
-            )
-        if on_hub:
-            with_retries(lambda: HfApi().auth_check(name, repo_type="dataset"), name, tries)
-        splits = datasets.load_dataset_builder(name, config.config, revision=opening.revision).config.data_files
+        splits = _hub_splits(name, opening, tries) if on_hub else _splits(name, config.config, None)
     except (FileNotFoundError, PermissionError) as error:
         raise DataError(
             f"{name} is not a local folder, and the Hub does not give it out ({error}). Check the name and revision. "
@@ -86,4 +85,27 @@ def _resolve(name: str, opening: Opening, on_hub: bool) -> list[str]:
     split = config.split or next((split for split in usual if split in splits), "train")
     if split not in splits:
         raise DataError(f"the dataset {name} has no split {split!r}; it has {', '.join(splits)}")
-    return [str(path) for path in splits[split]]
+    return splits[split]
+
+
+def _hub_splits(name: str, opening: Opening, tries: int) -> dict[str, list[str]]:
+    """The files of a commit never change, so they are listed once for all processes and launches."""
+    from huggingface_hub import HfApi
+
+    api, config = HfApi(), opening.config
+
+    def ask(question: Callable[[], Any], *about: object, lasting: bool = False) -> Any:
+        return shared((api.endpoint, name, about), lambda: with_retries(question, name, tries), lasting)
+
+    if not opening.revision:
+        opening.revision = ask(lambda: api.dataset_info(name, revision=config.revision).sha, "commit", config.revision)
+    ask(lambda: api.auth_check(name, repo_type="dataset"), "access")
+    revision = opening.revision
+    return ask(lambda: _splits(name, config.config, revision), "files", config.config, revision, lasting=True)
+
+
+def _splits(name: str, config: str | None, revision: str | None) -> dict[str, list[str]]:
+    import datasets
+
+    files = datasets.load_dataset_builder(name, config, revision=revision).config.data_files
+    return {str(split): [str(path) for path in paths] for split, paths in files.items()}

@@ -13,8 +13,10 @@ from typing import IO, Any
 import fsspec
 from braceexpand import braceexpand
 
-from ..errors import DataError
-from .remote import RemoteFile, with_retries
+from ..errors import DataError, redact
+from .remote import RemoteFile
+from .retries import with_retries
+from .sharing import shared
 
 
 def is_url(path: str) -> bool:
@@ -60,8 +62,7 @@ def open_shard(path: str, tries: int, gunzip: bool = False) -> Iterator[IO[bytes
 def list_files(folder: str, tries: int) -> list[str]:
     """Every visible file below a folder, relative to it and sorted."""
     if is_url(folder):
-        system, root = _file_system(folder)
-        found = [posixpath.relpath(path, root) for path in with_retries(lambda: system.find(root), folder, tries)]
+        found = shared(("listing", folder), lambda: _find(folder, tries))
         return sorted(path for path in found if not is_hidden(path))
     found = []
     for parent, folders, names in os.walk(folder, onerror=_refuse_unreadable, followlinks=True):
@@ -96,8 +97,8 @@ def _matches(path: str, suffixes: tuple[str, ...], tries: int) -> list[str]:
         r"[*?\[]", path.partition("?")[0].split("/", 3)[-1] if is_http(path) else path
     ) and not os.path.exists(path)
     if wild and is_url(path):
-        system, pattern = _file_system(path)
-        found = [system.unstrip_protocol(match) for match in with_retries(lambda: system.glob(pattern), path, tries)]
+        has_secret = redact(path) != path  # the matches would carry it into the cache
+        found = _glob(path, tries) if has_secret else shared(("glob", path), lambda: _glob(path, tries))
     elif wild:
         found = glob.glob(path, recursive=True)
     elif os.path.isdir(path) or (
@@ -112,6 +113,16 @@ def _matches(path: str, suffixes: tuple[str, ...], tries: int) -> list[str]:
     if not fitting:
         raise DataError(f"{path} matches no {', '.join(suffixes)} files")
     return fitting
+
+
+def _find(folder: str, tries: int) -> list[str]:
+    system, root = _file_system(folder)
+    return [posixpath.relpath(path, root) for path in with_retries(lambda: system.find(root), folder, tries)]
+
+
+def _glob(url: str, tries: int) -> list[str]:
+    system, pattern = _file_system(url)
+    return [system.unstrip_protocol(match) for match in with_retries(lambda: system.glob(pattern), url, tries)]
 
 
 def _refuse_unreadable(error: OSError) -> None:

@@ -11,9 +11,11 @@ from typing import IO, NamedTuple
 
 from ..errors import BadSample
 from .paths import is_hidden
+from .tar_names import separate_samples, stem_of
 
 _BLOCK = 512
 _LINK = -1  # in place of a size
+DAMAGED = -1  # in place of the end of the entry that reports damage
 _MOST_PADDING = 2050  # blocks
 _END = bytes(_BLOCK)
 
@@ -35,6 +37,7 @@ def read_entries(file: IO[bytes], largest: int, skip: float = 0, end: int | None
     start = position = file.tell()
     key: str | None = None
     fields: dict[str, bytes] = {}
+    ends: dict[str, int] = {}  # the byte after each member
     error = None
     try:
         while position != end and (member := _next_member(file)):
@@ -43,9 +46,10 @@ def read_entries(file: IO[bytes], largest: int, skip: float = 0, end: int | None
             stem, dot, suffix = base.partition(".")
             wanted = dot and not is_hidden(name)
             name = f"{folder}/{stem}" if folder else stem
-            if wanted and key is not None and (name != key or suffix in fields):
-                yield Entry(key, fields, start, position, error)
-                start, fields, error, skip = position, {}, None, skip - 1
+            if wanted and key is not None and (name != key or suffix in fields or _is_long_run(fields, suffix)):
+                entries = _entries(Entry(key, fields, start, position, error), ends)
+                yield from entries
+                start, fields, ends, error, skip = position, {}, {}, None, skip - len(entries)
             if wanted:
                 key, fields[suffix] = name, b""
             if size == _LINK:
@@ -57,23 +61,47 @@ def read_entries(file: IO[bytes], largest: int, skip: float = 0, end: int | None
                 )
             if wanted and size > largest:
                 error = BadSample("too_large", f"{base} has {size} bytes, over data.limits.member_bytes")
-            if wanted and not error and skip <= 0:
+            if wanted and not error and skip < len(fields):
                 fields[suffix] = _read(file, size)
                 file.seek(-size % _BLOCK, io.SEEK_CUR)
             else:
                 file.seek(size + -size % _BLOCK, io.SEEK_CUR)
             position = file.tell()
+            if wanted:
+                ends[suffix] = position
     except (EOFError, zlib.error, gzip.BadGzipFile) as damage:
         yield Entry(
             key or "",
             {},
             start,
-            -1,
+            DAMAGED,
             BadSample("truncated_shard", f"the tar is truncated or damaged after byte {position} ({damage})"),
         )
         return
     if key is not None:
-        yield Entry(key, fields, start, position, error)
+        yield from _entries(Entry(key, fields, start, position, error), ends)
+
+
+def _entries(whole: Entry, ends: dict[str, int]) -> list[Entry]:
+    """The members of one key as one sample, or as several where the dots belong to the files' names."""
+    groups = separate_samples(whole.fields)
+    if groups is None:
+        return [whole]
+    entries, start = [], whole.start
+    for group in groups:
+        key = f"{whole.key}.{stem_of(group[0])}".removesuffix(".")
+        fields = {suffix.rpartition(".")[2]: whole.fields[suffix] for suffix in group}
+        end = whole.end if group is groups[-1] else ends[group[-1]]
+        entries.append(Entry(key, fields, start, end, whole.error))
+        start = end
+    return entries
+
+
+def _is_long_run(fields: dict[str, bytes], following: str) -> bool:
+    """All the files of a tar may share what stands before their first dot, and must not be held at once."""
+    return (
+        len(fields) >= 32 and stem_of(following) != stem_of(next(reversed(fields))) and bool(separate_samples(fields))
+    )
 
 
 def _read(file: IO[bytes], size: int) -> bytes:
