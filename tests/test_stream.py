@@ -7,7 +7,6 @@ import pytest
 
 from data import DataError, Stream
 from data.settings import DataConfig, SourceConfig
-from data.sources import open_sources
 from data.stream.reader import Reader
 from data.stream.shuffle import permute
 from tests.support import files
@@ -63,8 +62,8 @@ def test_each_sample_once_a_pass_and_none_lost_or_repeated_at_a_resume(write_sou
     }
     config = config_of(SourceConfig(write_source(kind, sizes)), **settings)
 
-    source = open_sources(config.train, "train", config)[0]
-    readers = [Reader(source, lane, lanes, 5, config, Keys().length) for lane in range(lanes)]
+    (reading,) = Stream(config, Keys(), seed=0, batch_size=1).readings
+    readers = [Reader(reading, lane, 5, config, Keys().length) for lane in range(lanes)]
     for _ in range(3):
         shares = [[sample.key for sample in iter(reader.next, None)] for reader in readers]
         assert sorted(itertools.chain(*shares)) == [key for key, _ in texts(sum(sizes))]
@@ -134,8 +133,6 @@ def test_a_weight_is_the_chance_of_a_draw_and_sets_the_epoch(write_source):
 
 
 def test_epochs_are_refused_where_they_cannot_be_counted(write_source, caplog):
-    with pytest.raises(DataError, match="packing"):
-        Stream(config_of(SourceConfig(write_source("tar", [5]))), Keys(20), seed=0, batch_size=1).epoch_size()
     stream = Stream(config_of(SourceConfig(write_source("uncounted", [5], "u"))), Keys(), seed=0, batch_size=1)
     with pytest.raises(DataError, match="unknown"):
         stream.epoch_size()

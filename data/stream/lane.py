@@ -1,141 +1,208 @@
-"""A lane mixes its readers, skips bad samples and fills micro-batches. Its cursor holds no samples."""
+"""A lane mixes its sources, skips bad samples and fills micro-batches. Its cursor holds no samples."""
 
 import bisect
 import itertools
+import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from ..errors import BadSample, DataError
-from ..recipes.base import Batch, Example, Recipe, Skip, attempt, make_batch
+from ..errors import BadSample
+from ..recipes.base import Batch, Example, Recipe, Skip, make_batch
 from ..sample import Sample
 from ..settings import DataConfig
-from ..sources.base import Source
-from .reader import Reader
-from .shuffle import hashed, seeded
+from .feed import Feed
+from .format1 import Format1Reader
+from .packing import choose_row
+from .reader import Reader, ReaderCursor, Reading
+from .room import Room
+from .shuffle import hashed
+from .skips import too_many_skips as too_many_skips
+from .workers import Helpers
 
 Cursor = dict[str, Any]
 
 
-@dataclass
-class _Carry:
-    """A sample whose examples are not all in a batch yet. A cursor says: read it again, and drop the first `used`."""
+def first_cursor(sources: int) -> Cursor:
+    """Of a lane that has read nothing. `Lane._cursor` explains the fields."""
+    counts = {name: [0] * sources for name in ("ahead", "rows", "bad_runs")}
+    return {"readers": [ReaderCursor()] * sources, "waiting": [], "draws": 0, "tallies": {}, **counts}
 
+
+@dataclass
+class Workshop:
+    """What the lanes of one process have in common."""
+
+    readings: list[Reading]
+    recipe: Recipe
+    config: DataConfig
+    seed: int
+    batch_size: int
+    order_version: int
+    room: Room
+    helpers: Helpers
+
+
+@dataclass(eq=False)
+class _Waiting:
+    """A decoded sample whose examples are not all in a batch yet. A resumed lane reads it again."""
+
+    source: int
+    serial: int  # its place among the rows that its feed has given
+    before: ReaderCursor
     examples: list[Example]
-    before: tuple[Any, ...]  # its reader's cursor
-    used: int = 0
+    used: list[int] = field(default_factory=list)
+
+    def unused(self) -> list[int]:
+        return [index for index in range(len(self.examples)) if index not in self.used]
 
 
 class Lane:
-    def __init__(
-        self, index: int, lanes: int, sources: list[Source], recipe: Recipe,
-        config: DataConfig, seed: int, batch_size: int, cursor: Cursor | None,
-    ) -> None:  # fmt: skip
-        self.index, self.sources, self.recipe, self.config, self.seed = index, sources, recipe, config, seed
-        self.sizes = [source.config.batch_size or batch_size for source in sources]
-        self.weights = [source.config.weight or 0.0 for source in sources]
-        cursor = cursor or {}
-        positions = cursor.get("readers", [None] * len(sources))
-        self.readers = [
-            Reader(source, index, lanes, hashed(seed, number), config, self._length, positions[number])
-            for number, source in enumerate(sources)
-        ]
-        self.draws: int = cursor.get("draws", 0)
-        self.tallies: Counter[str] = Counter(cursor.get("tallies", {}))
-        self.bad_runs: list[int] = list(cursor.get("bad_runs", [0] * len(sources)))
+    def __init__(self, index: int, shop: Workshop, cursor: Cursor | None) -> None:
+        self.index, self.shop, self.recipe, self.config = index, shop, shop.recipe, shop.config
+        self.sources = [reading.source for reading in shop.readings]
+        self.sizes = [source.config.batch_size or shop.batch_size for source in self.sources]
+        self.weights = [source.config.weight or 0.0 for source in self.sources]
+        cursor = first_cursor(len(self.sources)) | (cursor or {})
+        self.feeds = [self._feed(number, position) for number, position in enumerate(cursor["readers"])]
+        self.draws: int = cursor["draws"]
+        self.rows: list[int] = list(cursor["rows"])
+        self.tallies: Counter[str] = Counter(cursor["tallies"])
+        self.bad_runs: list[int] = list(cursor["bad_runs"])
         self.skips: list[Skip] = []
-        self._carried: dict[int, _Carry] = {}  # at most one sample; one a source with `one_source_batches`
-        for number, used in cursor.get("carried", []):
-            self._read(number)
-            if number in self._carried:
-                self._carried[number].used = min(used, len(self._carried[number].examples) - 1)
+        self._waiting: list[_Waiting] = []  # oldest first
+        self._restore(cursor["ahead"], cursor["waiting"])
 
     def next_batch(self) -> Batch:
-        budget, examples = self.recipe.token_budget, []
         only = self._choose() if self.config.one_source_batches else None
-        rows, room = self.sizes[only or 0], 0
+        rows, budget = self.sizes[only or 0], self.recipe.token_budget
+        if budget and self.shop.order_version > 1:
+            examples = [example for _ in range(rows) for example in self._packed_row(only, budget)]
+        else:
+            examples = self._in_order(only, rows, budget)
+        skips, self.skips = self.skips, []
+        return make_batch(self.recipe, examples) | {"cursor": self._cursor(), "skips": skips}
+
+    def _packed_row(self, only: int | None, budget: int) -> list[Example]:
+        while True:
+            offered = [(sample, index) for sample in self._waiting_of(only) for index in sample.unused()]
+            sizes = [max(1, sample.examples[index]["counts"]["tokens"]) for sample, index in offered]
+            if chosen := choose_row(sizes, budget):
+                return [self._use(*offered[place]) for place in chosen]
+            self._read(self._choose() if only is None else only)
+
+    def _in_order(self, only: int | None, rows: int, budget: int | None) -> list[Example]:
+        """`rows` examples; or, with a budget, `rows` rows that each end at the first example that does not fit."""
+        examples, room = [], 0
         while rows or room:
-            number = only if only is not None else next(iter(self._carried)) if self._carried else self._choose()
-            if number not in self._carried and not self._read(number):
-                continue
-            carry = self._carried[number]
-            example = carry.examples[carry.used]
-            size = example["counts"]["tokens"] if budget else 1
+            while not (waiting := self._waiting_of(only)):
+                self._read(self._choose() if only is None else only)
+            sample, index = waiting[0], waiting[0].unused()[0]
+            size = sample.examples[index]["counts"]["tokens"] if budget else 1
             if size > room and not rows:
                 break
             if size > room:
                 rows, room = rows - 1, budget or 1
             room = max(0, room - size)
-            examples.append(example)
-            self.tallies.update([f"source/{example['source']}/samples", *example.get("notes", ())])
-            carry.used += 1
-            if carry.used == len(carry.examples):
-                del self._carried[number]
-        skips, self.skips = self.skips, []
-        return make_batch(self.recipe, examples) | {"cursor": self._cursor(), "skips": skips}
+            examples.append(self._use(sample, index))
+        return examples
+
+    def _waiting_of(self, only: int | None) -> list[_Waiting]:
+        return [sample for sample in self._waiting if only in (None, sample.source)]
+
+    def _use(self, sample: _Waiting, index: int) -> Example:
+        example = sample.examples[index]
+        self.tallies.update([f"source/{example['source']}/samples", *example.get("notes", ())])
+        sample.used.append(index)
+        if len(sample.used) == len(sample.examples):
+            self._waiting.remove(sample)
+        return example
+
+    def _choose(self) -> int:
+        """By weight; or, with none, by what each source has left of the pass that all of them are in."""
+        if len(self.feeds) == 1:
+            return 0
+        chances = self.weights
+        if not any(chances):
+            epochs = [feed.cursor().epoch for feed in self.feeds]
+            left = [feed.remaining() for feed in self.feeds]
+            current, counted = min(epochs), None not in left
+            # One with nothing left must still be drawn in the end, to close its pass.
+            chances = [
+                ((count or 1e-6) / size if counted else 1.0) if epoch == current else 0.0
+                for epoch, count, size in zip(epochs, left, self.sizes, strict=True)
+            ]
+        self.draws += 1
+        bounds = list(itertools.accumulate(chances))
+        draw = (hashed(self.shop.seed, self.index, self.draws) >> 12) / 2**52
+        return bisect.bisect_right(bounds, draw * bounds[-1])
+
+    def _read(self, number: int) -> None:
+        """Add a source's next good sample to those that wait. Concatenated sources stop at the end of their pass."""
+        feed = self.feeds[number]
+        while True:
+            row = feed.next()
+            if row.ends_pass and not any(self.weights):
+                return
+            self.rows[number] += not row.ends_pass
+            outcome = row.outcome() if row.outcome else []
+            if isinstance(outcome, Skip):
+                self._skip(number, outcome)
+            elif outcome:
+                self._waiting.append(_Waiting(number, feed.given - 1, row.before, outcome))
+                self.bad_runs[number] = 0
+                return
+
+    def _skip(self, number: int, skip: Skip) -> None:
+        self.skips.append(skip)
+        self.tallies.update([f"skipped/{skip.reason}", f"source/{skip.source}/skipped"])
+        self.bad_runs[number] += 1
+        if self.bad_runs[number] >= self.config.max_skipped.run:
+            recent = [each for each in self.skips if each.source == skip.source]
+            raise too_many_skips(f"{self.bad_runs[number]} samples in a row were bad (data.max_skipped.run)", recent)
 
     def _cursor(self) -> Cursor:
-        carried = self._carried
+        """Each reader stands before its oldest waiting sample. `ahead` rows were read from there, and `waiting` has
+        the source, the place among those rows and the used examples of each sample that still waits.
+        """
+        readers, firsts = [feed.cursor() for feed in self.feeds], [feed.given for feed in self.feeds]
+        for sample in reversed(self._waiting):
+            readers[sample.source], firsts[sample.source] = sample.before, sample.serial
         return {
-            "readers": [
-                carried[n].before if n in carried else reader.cursor() for n, reader in enumerate(self.readers)
-            ],
-            "carried": [(number, carry.used) for number, carry in carried.items()],
+            "readers": [tuple(reader) for reader in readers],
+            "ahead": [feed.given - first for feed, first in zip(self.feeds, firsts, strict=True)],
+            "waiting": [(each.source, each.serial - firsts[each.source], list(each.used)) for each in self._waiting],
             "draws": self.draws,
+            "rows": list(self.rows),
             "tallies": dict(self.tallies),
             "bad_runs": list(self.bad_runs),
         }
 
-    def _choose(self) -> int:
-        """By weight; or, with none, by what each source has left of the pass that all of them are in."""
-        if len(self.readers) == 1:
-            return 0
-        chances = self.weights
-        if not any(chances):
-            epoch = min(reader.epoch for reader in self.readers)
-            left = [reader.remaining() for reader in self.readers]
-            # One with nothing left must still be drawn in the end, to close its pass.
-            chances = [
-                (1.0 if None in left else (count or 1e-6) / size) * (reader.epoch == epoch)
-                for reader, count, size in zip(self.readers, left, self.sizes, strict=True)
-            ]
-        self.draws += 1
-        bounds = list(itertools.accumulate(chances))
-        return bisect.bisect_right(bounds, (hashed(self.seed, self.index, self.draws) >> 12) / 2**52 * bounds[-1])
+    def _restore(self, ahead: list[int], waiting: list[Any]) -> None:
+        rows = [
+            feed.replay(ahead[number], {place for source, place, _ in waiting if source == number})
+            for number, feed in enumerate(self.feeds)
+        ]
+        for number, place, used in waiting:
+            row = rows[number][place]
+            outcome = row.outcome() if row.outcome else []
+            if isinstance(outcome, Skip):  # its picture was there before the stop
+                self._skip(number, outcome)
+            elif len(used) < len(outcome):
+                self._waiting.append(_Waiting(number, place, row.before, outcome, list(used)))
 
-    def _read(self, number: int) -> bool:
-        """Put a source's next good sample in `_carried`. Concatenated sources stop at the end of their pass."""
-        reader, source = self.readers[number], self.sources[number]
-        while True:
-            before = reader.cursor()
-            sample = reader.next()
-            if sample is None and not any(self.weights):
-                return False
-            if sample is None or source.held_out(sample):
-                continue
-            outcome = attempt(self.recipe, sample, seeded(self.seed, reader.epoch, number, sample.place), train=True)
-            if not isinstance(outcome, Skip):
-                self._carried[number], self.bad_runs[number] = _Carry(outcome, before), 0
-                return True
-            self.skips.append(outcome)
-            self.tallies.update([f"skipped/{outcome.reason}", f"source/{source.name}/skipped"])
-            self.bad_runs[number] += 1
-            if self.bad_runs[number] >= self.config.max_skipped.run:
-                recent = [skip for skip in self.skips if skip.source == source.name]
-                raise too_many_skips(
-                    f"{self.bad_runs[number]} samples in a row were bad (data.max_skipped.run)", recent
-                )
+    def _feed(self, number: int, cursor: Any) -> Feed:
+        shop = self.shop
+        kind = Reader if shop.order_version > 1 else Format1Reader
+        seed = hashed(shop.seed, number)
+        reader = kind(shop.readings[number], self.index, seed, self.config, self._length, cursor, shop.room)
+        # A source that gives a fifth of the samples may be nearly all of the work, as videos among captions are.
+        amounts = self.weights if any(self.weights) else [source.size or 1 for source in self.sources]
+        share = min(1.0, 4 * amounts[number] / sum(amounts))
+        return Feed(reader, number, shop.seed, shop.helpers, math.ceil(2 * shop.helpers.count * share))
 
     def _length(self, sample: Sample) -> float:
         try:
             return self.recipe.length(sample)
         except BadSample:
             return 0  # it is reported when its turn comes
-
-
-def too_many_skips(problem: str, skips: list[Skip]) -> DataError:
-    counts, examples = Counter(skip.reason for skip in skips), {skip.reason: skip for skip in reversed(skips)}
-    return DataError(
-        f"{problem}:"
-        + "".join(f"\n  {count} x {reason}, such as {examples[reason]}" for reason, count in counts.most_common())
-    )

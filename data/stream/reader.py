@@ -1,149 +1,189 @@
 """One lane's share of one source, pass after pass, behind a cursor of a few numbers.
 
-A pass is cut into equal ranges that rotate among the lanes. A seekable source maps its range through a
-bijection. Any other is read in a few stretches at once, and shuffled a block at a time.
+A source that is read by position maps the lane's range through a bijection. Any other is read in a few stretches at
+once, and shuffled a block at a time.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from ..sample import Sample
 from ..settings import DataConfig
-from ..sources.base import Rows, Source
+from ..sources.base import Source, spans_between
+from .room import Held, Room, content_bytes
+from .shares import Shares, in_proportion
 from .shuffle import hashed, permute, seeded
+from .stretch import Mark, Segment, Stretch
 
-Segment = tuple[int, int, int | None, int, int]  # shard, first row, end row; keep rows with `row % step == phase`
-Mark = tuple[int, int | None, int | None]  # segment, next row, byte offset
+LANE_BLOCK_BYTES = 256 << 20  # a lane's blocks end here, all its sources together, even if they have few samples
+_OPENING_BLOCK = 16  # a pass after the first opens with a block this many times smaller
+
+
+class ReaderCursor(NamedTuple):
+    epoch: int = 0  # the pass
+    done: int = 0  # samples of this pass that lie before the current block
+    taken: int = 0  # samples that the current block has given
+    marks: Sequence[Sequence[Any]] | None = None  # where each stretch stood when that block began
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How all lanes read one source."""
+
+    source: Source
+    shares: Shares
+    place: int = 0  # which of the sizes in `shares` is this source's
+    bands: int = 1  # distant parts of a pass, of each of which every lane gets a range
+    block_bytes: float = LANE_BLOCK_BYTES
+
+    def share(self, lane: int, epoch: int) -> range:
+        return self.shares.of(lane, epoch, self.place)
+
+
+def choose_bands(source: Source, lanes: int, interleave: int) -> int:
+    """Each range that starts inside a shard costs a reading of what lies before it, so there must be enough shards."""
+    if source.entrances < lanes or source.entrances >= (source.size or math.inf):
+        return interleave  # a start costs nothing, or will once the shards are prepared for sharing
+    return max(1, min(interleave, source.entrances // (2 * lanes)))
 
 
 class Reader:
     def __init__(
-        self, source: Source, lane: int, lanes: int, seed: int, config: DataConfig,
-        length: Callable[[Sample], float], cursor: Sequence[Any] | None = None,
+        self, reading: Reading, lane: int, seed: int, config: DataConfig, length: Callable[[Sample], float],
+        cursor: Sequence[Any] | None = None, room: Room | None = None,
     ) -> None:  # fmt: skip
-        self.source, self.lane, self.lanes, self.seed, self.config, self.length = (
-            source,
-            lane,
-            lanes,
-            seed,
-            config,
-            length,
-        )
-        # `done` samples of this pass lie before the current block, and `marks` is where that block starts.
-        start: Sequence[Any] = cursor or (0, 0, 0, None)
-        self.epoch, self.done, self.taken, self.marks = start
-        self._block: Sequence[Sample | int] | None = None
-        self._stretches: list[_Stretch] | None = None
+        self.reading, self.source, self.lanes = reading, reading.source, reading.shares.lanes
+        self.lane, self.seed, self.config, self.length = lane, seed, config, length
+        self.room = room or Room()
+        self.epoch, self.done, self.taken, self.marks = cursor or ReaderCursor()
+        self._block: list[Held] | None = None  # what is left of it, last first
+        self._stretches: list[Any] | None = None
+        self._share = (-1, range(0))
 
-    def cursor(self) -> tuple[Any, ...]:
-        return self.epoch, self.done, self.taken, self.marks
+    def cursor(self) -> ReaderCursor:
+        return ReaderCursor(self.epoch, self.done, self.taken, self.marks)
 
-    def remaining(self) -> int | None:
-        """Samples left in this pass, if the size is known."""
+    def remaining(self, cursor: ReaderCursor) -> int | None:
+        """Samples left in the pass at a cursor, if the size is known."""
         if self.source.size is None:
             return None
-        return max(0, sum(map(len, self._ranges())) - self.done - self.taken)
+        return max(0, self._share_size(cursor.epoch) - cursor.done - cursor.taken)
 
     def next(self) -> Sample | None:
         """None, once, at the end of each pass."""
-        if self._block is None:
-            self._block = self._load()
-        if self._block and self.taken >= len(self._block):
-            self.done, self.taken = self.done + len(self._block), 0
-            self.marks = [stretch.mark for stretch in self._stretches] if self._stretches else None
-            self._block = self._load()
-        if not self._block:
-            self.epoch, self.done, self.taken, self.marks = self.epoch + 1, 0, 0, None
+        by_position = self.source.seekable and not self.config.group_by_length
+        sample = self._next_by_position() if by_position else self._next_of_block()
+        if sample is None:
+            self.epoch, self.done, self.taken, self.marks = ReaderCursor(self.epoch + 1)
             self._block = self._stretches = None
-            return None
-        item = self._block[self.taken]
-        self.taken += 1
-        return self._fetch(item) if isinstance(item, int) else item
+        else:
+            self.taken += 1
+        return sample
+
+    def _positions(self, epoch: int) -> range:
+        if self._share[0] != epoch:
+            self._share = epoch, self.reading.share(self.lane, epoch)
+        return self._share[1]
+
+    def _share_size(self, epoch: int) -> int:
+        return len(self._positions(epoch))
 
     def _fetch(self, position: int) -> Sample:
         return self.source.get(permute(position, self.source.size or 0, hashed(self.seed, self.epoch)))
 
-    def _slots(self) -> tuple[range, int]:
-        """Which of the pass's equal parts are this lane's, and how many parts there are."""
-        parts = self.lanes * (1 if self.source.seekable else self.config.interleave)
-        return range((self.lane + self.epoch + self.seed) % self.lanes, parts, self.lanes), parts
+    def _next_by_position(self) -> Sample | None:
+        left = self._positions(self.epoch)[self.done + self.taken :]
+        return self._fetch(left[0]) if left else None
 
-    def _ranges(self) -> list[range]:
-        (slots, parts), size = self._slots(), self.source.size or 0
-        # The odd samples are spread lane by lane, so that no two shares differ by more than one.
-        each, odd = divmod(size, parts)
-        return [range(slot * each + min(slot, odd), (slot + 1) * each + min(slot + 1, odd)) for slot in slots]
+    def _next_of_block(self) -> Sample | None:
+        if self._block is None:
+            block = self._load_block()
+            for held in block[: self.taken]:
+                self.room.drop(held)
+            self._block = block[self.taken :][::-1]
+        if not self._block and self.taken:
+            self.done, self.taken = self.done + self.taken, 0
+            self.marks = [stretch.mark for stretch in self._stretches] if self._stretches else None
+            self._block = self._load_block()[::-1]
+        return self.room.take(self._block.pop()) if self._block else None
 
-    def _load(self) -> Sequence[Sample | int]:
-        size, group = self.config.shuffle_block, self.config.group_by_length
-        if self.source.seekable:
-            positions = self._ranges()[0][self.done :]
-            if not group:
-                return positions
-            block = [self._fetch(position) for position in positions[:size]]
-        else:
-            if self._stretches is None:
-                plans = self._plan()
-                marks = self.marks or [(0, None, None)] * len(plans)
-                self._stretches = [_Stretch(self.source, plan, mark) for plan, mark in zip(plans, marks, strict=True)]
-            block, open_stretches = [], list(self._stretches)
-            while open_stretches and len(block) < size:
-                turn = (self.done + len(block)) % len(open_stretches)
-                sample = open_stretches[turn].next()
-                if sample is None:
-                    del open_stretches[turn]
-                else:
-                    block.append(sample)
+    def _load_block(self) -> list[Held]:
+        group = self.config.group_by_length
+        block = [(self.length(sample) if group else 0, self.room.hold(sample, size)) for sample, size in self._read()]
         rng = seeded(self.seed, self.epoch, self.lane, self.done)
         rng.shuffle(block)
         if group:
-            block.sort(key=self.length)
-            groups = [block[start : start + group] for start in range(0, len(block), group)]
-            whole = groups[: len(block) // group]
+            block.sort(key=lambda item: item[0])
+            runs = [block[start : start + group] for start in range(0, len(block), group)]
+            whole = runs[: len(block) // group]
             rng.shuffle(whole)
-            block = [sample for run in whole + groups[len(whole) :] for sample in run]
-        return block
+            block = [item for run in whole + runs[len(whole) :] for item in run]
+        return [held for _, held in block]
+
+    def _read(self) -> Iterator[tuple[Sample, int]]:
+        """The samples of the next block, with their sizes in bytes."""
+        if not self.source.seekable:
+            return self._read_stretches()
+        samples = map(self._fetch, self._positions(self.epoch)[self.done :][: self.config.shuffle_block])
+        return ((sample, content_bytes(sample)) for sample in samples)
+
+    def _read_stretches(self) -> Iterator[tuple[Sample, int]]:
+        if self._stretches is None:
+            plans = self._plan_uncounted() if self.source.size is None else self._plan()
+            crowded = self._is_crowded()
+            marks = self.marks or [Mark()] * len(plans)
+            self._stretches = [
+                Stretch(self.source, plan, mark, self.room, crowded) for plan, mark in zip(plans, marks, strict=True)
+            ]
+        # A run of whole epochs takes a few samples of the next pass to fill its last step, and should fetch no more.
+        opening = self.epoch > 0 and self.done == 0 and not self.config.group_by_length
+        count = max(1, self.config.shuffle_block // (_OPENING_BLOCK if opening else 1))
+        stretches = [stretch for stretch in self._stretches if not stretch.ended]
+        seeded(self.seed, self.epoch, self.lane, self.done, "turns").shuffle(stretches)
+        free = self.reading.block_bytes
+        for stretch in stretches:
+            quota = math.ceil(count / len(stretches))
+            for sample, size in stretch.read(quota, self.reading.block_bytes / len(stretches), briefly=opening):
+                free -= size
+                yield sample, size
+            if free <= 0:
+                return
+
+    def _is_crowded(self) -> bool:
+        starts = self.source.entrances if self.source.size is not None else len(self.source.shards)
+        return starts < self.lanes
 
     def _plan(self) -> list[list[Segment]]:
-        """The segments of each stretch in this pass."""
-        source, (slots, parts) = self.source, self._slots()
+        """The segments of each stretch. A pass has the shards in a random order, and starts at a random sample."""
+        size, bands, share = self.source.size or 0, self.reading.bands, self._positions(self.epoch)
+        if not share:
+            return []
         rng = seeded(self.seed, self.epoch)
-        if source.size is None:
-            order = rng.sample(range(len(source.shards)), len(source.shards))
-            if len(order) >= self.lanes:
-                return [[(shard, 0, None, 1, 0) for shard in order[slot::parts]] for slot in slots]
-            # Too few shards to deal out: the lanes that share one take every n-th row of it.
-            phase, shard = divmod(slots[0], len(order))
-            return [[(order[shard], 0, None, len(range(shard, self.lanes, len(order))), phase)]]
-        spans = rng.sample(source.spans, len(source.spans))
-        plans: list[list[Segment]] = []
-        for wanted in self._ranges():
-            plans.append([])
-            passed = 0
-            for shard, start, stop in spans:
-                first, end = max(0, wanted.start - passed), min(stop - start, wanted.stop - passed)
-                passed += stop - start
-                if first < end:
-                    plans[-1].append((shard, start + first, start + end, 1, 0))
+        spans = rng.sample(self.source.spans, len(self.source.spans)) * 2  # twice, for the range that wraps around
+        start = rng.randrange(size) if self.lanes > 1 else 0
+        band_sizes = [len(range(band, size, bands)) for band in range(bands)]
+        ways = max(1, self.config.interleave // bands)
+        plans = []
+        for band_size, part in zip(band_sizes, in_proportion(share, band_sizes), strict=True):
+            segments = [Segment(*span) for span in spans_between(spans, start + part.start, start + part.stop)]
+            plans += [segments[way::ways] for way in range(min(ways, len(segments)))]
+            start += band_size
         return plans
 
-
-class _Stretch:
-    """Reads its segments in order, and keeps its file open between blocks."""
-
-    def __init__(self, source: Source, segments: list[Segment], mark: Mark) -> None:
-        self.source, self.segments, self.mark = source, segments, mark
-        self._rows: Rows | None = None
-
-    def next(self) -> Sample | None:
-        while self.mark[0] < len(self.segments):
-            segment, row, offset = self.mark
-            shard, first, end, step, phase = self.segments[segment]
-            if self._rows is None:
-                self._rows = self.source.read(shard, first if row is None else row, end, offset)
-            for sample, offset in self._rows:
-                self.mark = (segment, sample.place[1] + 1, offset)
-                if sample.place[1] % step == phase:
-                    return sample
-            self.mark, self._rows = (segment + 1, None, None), None
-        return None
+    def _plan_uncounted(self) -> list[list[Segment]]:
+        shards, ways = len(self.source.shards), self.config.interleave
+        order = seeded(self.seed, self.epoch).sample(range(shards), shards)
+        slot = (self.lane + self.epoch + self.seed) % self.lanes
+        if shards >= self.lanes:
+            mine = [Segment(shard, 0, None) for shard in order[slot :: self.lanes]]
+            return [mine[way::ways] for way in range(min(ways, len(mine)))]
+        # Too few shards to deal out, so the lanes that meet in one count its rows and divide them.
+        part, place = divmod(slot, shards)
+        sharers = len(range(place, self.lanes, shards))
+        rows, pieces = self.source.shards[order[place]].prepare_for_sharing(), sharers * ways
+        return [
+            [Segment(order[place], piece * rows // pieces, (piece + 1) * rows // pieces)]
+            for piece in range(part, pieces, sharers)
+        ]

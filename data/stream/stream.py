@@ -4,28 +4,40 @@ Micro-batch `j` comes from lane `j % lanes` and goes to rank `j % world_size`. E
 and the state holds the cursors of those that were consumed, so prefetched work is never lost.
 """
 
+import dataclasses
 import itertools
 import logging
 import math
-from collections import Counter, deque
-from collections.abc import Generator, Iterator
-from contextlib import closing
-from functools import partial
+import os
+from collections import Counter
+from collections.abc import Callable, Container, Generator, Iterator
+from contextlib import AbstractContextManager, closing
+from functools import cached_property, partial
 from typing import Any
 
 from ..errors import DataError
-from ..recipes.base import Batch, Recipe, Skip, attempt
+from ..recipes.base import Batch, Recipe
 from ..settings import DataConfig
-from ..sources import open_sources
+from ..sources.activity import activity
 from ..sources.base import Source
-from .lane import Cursor, Lane, too_many_skips
-from .passes import one_pass
-from .shuffle import permute, seeded
-from .workers import in_workers
+from ..sources.cache import Cache
+from ..sources.sharing import sharing
+from . import epochs, resume, summary
+from .feed import decode
+from .lane import Cursor, Lane, Workshop
+from .order import Order, choose_order
+from .passes import Pass, share_limit
+from .probe import Findings, probe, slots_a_sample
+from .room import Room
+from .selection import validation_rows
+from .skips import SkipWatch
+from .skips import skip_log as skip_log
+from .summary import counted as counted
+from .workers import Helpers, divide_workers, in_workers
 
 log = logging.getLogger("triptych")
-skip_log = logging.getLogger("triptych.skipped")
-_SHOWN_SKIPS = 10  # of each reason; the run's skipped.log has all of them
+_READING_MEMORY = 1.3e9  # bytes that a rank's workers may need at once to unpack parquet pages
+_FEWEST_TO_SHUFFLE = 32  # validation rows of a source among which the shuffled control looks for another picture
 
 
 class Stream:
@@ -35,84 +47,87 @@ class Stream:
     ) -> None:  # fmt: skip
         """Opens the sources and tries the recipe on each. `state` is a checkpoint's, from any number of ranks."""
         self.config, self.recipe, self.seed, self.batch_size = config, recipe, seed, batch_size
-        self.rank, self.world_size = rank, world_size
+        self.rank, self.world_size, self.workers = rank, world_size, config.num_workers
+        state = resume.in_current_format(state, batch_size) if state else None
         self.lanes: int = state["lanes"] if state else config.lanes or math.lcm(32, world_size)
-        if self.lanes % world_size:
-            fitting = ", ".join(str(count) for count in range(1, self.lanes + 1) if self.lanes % count == 0)
-            raise DataError(
-                f"{world_size} processes cannot share this run's {self.lanes} lanes: use {fitting} processes, "
-                f"or start a new run with data.lanes={math.lcm(self.lanes, world_size)}"
-            )
-        pinned = [
-            [source["revision"] for source in state["sources"][role]] if state else [] for role in ("train", "val")
-        ]
-        self.train = open_sources(config.train, "train", config, pinned[0])
-        self.val = open_sources(config.val, "val", config, pinned[1])
-        self.validation_sources = self.val + [source for source in self.train if source.config.holdout]
-        self.validates = bool(self.validation_sources)
+        _check_lanes(self.lanes, world_size)
         self.next_index: int = state["next"] if state else 0
-        self.cursors: dict[int, Cursor] = {
-            int(lane): cursor
-            for lane, cursor in (state["cursors"] if state else {}).items()
-            if int(lane) % world_size == rank
-        }
-        for source, was in zip(self.train, state["sources"]["train"] if state else [], strict=False):
-            if source.identity != was:
-                raise DataError(
-                    f"the files of source {source.name} changed since the checkpoint ({was['files']} files "
-                    f"and {was['size']} "
-                    f"samples then, {len(source.shards)} and {source.size} now): restore them, "
-                    "or start anew with resume=false"
-                )
-        self._sample_bytes: dict[Source, int] = {}
+        self.slots: int = state["slots"] if state else 0  # see epochs.py
+        self.cache = Cache(config.cache_dir)
+        self.findings: dict[Source, Findings] = {}
+        with self._sharing():
+            self.train = resume.open_role("train", config, self.cache, state)
+            self.val = resume.open_role("val", config, self.cache, state)
+            order, cursors = resume.position(state, self.train, self.val, config) if state else (None, {})
         if probe:
             self.probe()
-        self._reported: Counter[str] = Counter()
-        self._recent_skips: deque[Skip] = deque(maxlen=1000)
-        # A worker must own whole lanes, or the DataLoader's rotation would reorder the stream.
-        owned = self.lanes // world_size
-        self.workers = max(
-            count for count in range(min(config.num_workers, owned) + 1) if not count or owned % count == 0
+        self.order: Order = order or choose_order(
+            self.train, config, self.lanes, batch_size, self._takes_varying_rows, lambda: self._first_rates
         )
+        self.readings = self.order.readings(self.train, self.lanes)
+        self.cursors: dict[int, Cursor] = {
+            int(lane): cursor for lane, cursor in cursors.items() if int(lane) % world_size == rank
+        }
+        self.validation_sources = self.val + [source for source in self.train if source.config.holdout]
+        self.validates = bool(self.validation_sources)
+        most_reading = max(1, math.floor(_READING_MEMORY / max(1, summary.reading_bytes(self.train))))
+        self.lane_workers, self.helpers = divide_workers(self.workers, self.lanes // world_size, most_reading)
+        self._selections: dict[tuple[Source, int | None], Source] = {}
+        self._skips = SkipWatch(config.max_skipped)
 
     def probe(self) -> None:
         """Fail now, before any model loads, if a source gives nothing."""
-        self._sample_bytes = {source: self._first_sample_bytes(source) for source in self.train + self.val}
+        with self._sharing():
+            self.findings = {source: probe(source, self.recipe, self.config) for source in self.train + self.val}
 
     def batches(self, pin_memory: bool = False) -> Generator[Batch, None, None]:
         """This rank's micro-batches, from the next unconsumed one on."""
         if not self.train:
             raise DataError("data.train lists no source")
-        with closing(in_workers(self._produce, self.workers, self.config.prefetch, pin_memory)) as batches:
+        with closing(in_workers(self._produce, self.lane_workers, self.config.prefetch, pin_memory)) as batches:
             for batch in batches:
                 self.cursors[batch["index"] % self.lanes] = batch.pop("cursor")
                 self.next_index += self.world_size
+                self.slots += self.world_size * self.batch_size
                 if skips := batch.pop("skips"):
-                    self._report(skips)
-                    self._check_skip_rate(skips)
+                    self._skips.report(skips)
+                    self._skips.check_rate(skips, self.tallies())
                 yield batch
 
     def validation(self, batch_size: int, max_samples: int | None = None) -> Generator[Batch, None, None]:
-        return self.one_pass(self.validation_sources, batch_size, max_samples, held_out=True)
+        """`one_pass` over the validation rows, which are found or fetched once and then read by position."""
+        limits = share_limit(self.validation_sources, max_samples)
+        sources = list(map(self._selection, self.validation_sources, limits))
+        yield from self._read_pass(Pass(sources, limits, self.recipe, batch_size))
 
     def one_pass(
-        self, sources: list[Source], batch_size: int, max_samples: int | None = None, held_out: bool = False
-    ) -> Generator[Batch, None, None]:
-        """This rank's share of a pass in stored order. A batch whose samples were all bad has no `keys`."""
-        produce = partial(self._produce_pass, sources, batch_size, max_samples, held_out)
-        with closing(in_workers(produce, self.workers, self.config.prefetch)) as batches:
-            for batch in batches:
-                self._report(batch["skips"])
-                yield batch
+        self, sources: list[Source], batch_size: int, max_samples: int | None = None, held_out: bool = False,
+        *, leave_out: Container[int] = (), contiguous: bool = False,
+    ) -> Generator[Batch, None, None]:  # fmt: skip
+        """This rank's share of a pass in stored order. A batch whose samples were all bad has no `keys`.
+
+        Rows are numbered from 0 through all sources, and those in `leave_out` are not decoded. Ranks take batches in
+        turn. With `contiguous` and known sizes each takes one run of batches, and reads nothing of the others'.
+        """
+        limits = share_limit(sources, max_samples)
+        return self._read_pass(Pass(sources, limits, self.recipe, batch_size, held_out, leave_out, contiguous))
 
     def state(self) -> dict[str, Any]:
-        """Plain values. The ranks' states differ only in `cursors`, which a checkpoint merges."""
+        """Plain values. The ranks' states differ only in `cursors`, which `merge` joins."""
         return {
+            "format": resume.FORMAT,
             "lanes": self.lanes,
             "next": self.next_index,
+            "slots": self.slots,
+            "order": dataclasses.asdict(self.order),
             "sources": {"train": [s.identity for s in self.train], "val": [s.identity for s in self.val]},
             "cursors": {str(lane): cursor for lane, cursor in self.cursors.items()},
         }
+
+    @staticmethod
+    def merge(states: list[dict[str, Any]]) -> dict[str, Any]:
+        """The state that a checkpoint holds, from that of each rank."""
+        return states[0] | {"cursors": {lane: at for state in states for lane, at in state["cursors"].items()}}
 
     def tallies(self) -> dict[str, int]:
         """Samples, skips and cuts of this rank's lanes since the start of the run."""
@@ -120,137 +135,87 @@ class Stream:
 
     def epoch_size(self) -> float:
         """Samples in an epoch. With weights, enough that the slowest source gets one pass."""
-        if reason := self._why_uncounted():
-            raise DataError(f"train.epochs cannot be used {reason}: set train.steps")
-        return max(
-            (_training_size(source) / share for source, share in zip(self.train, self._shares(), strict=True) if share),
-            default=0,
-        )
+        return epochs.epoch_size(self.train)
+
+    def batches_left(self, count: float, gather: Callable[[Any], list[Any]] = lambda mine: [mine]) -> int:
+        """Micro-batches, on all ranks together, until `count` epochs are complete. All ranks call it between steps.
+
+        Where micro-batches take varying numbers of rows it is an estimate, which is 0 only at the end.
+        """
+        return epochs.batches_left(self, count, gather, self._first_rates, self._takes_varying_rows)
 
     def passes(self, samples: int) -> list[float | None]:
         """How often each training source is read in `samples` samples, where that can be known."""
-        uncounted = self.recipe.token_budget or not self.recipe.one_example_a_sample
-        sizes = [source.config.batch_size or self.batch_size for source in self.train]
-        shares = self._shares()
-        if any(source.config.weight for source in self.train):  # a draw gives a whole micro-batch of that size
-            shares = [share * size / self.batch_size for share, size in zip(shares, sizes, strict=True)]
-        elif shares and all(shares):
-            samples = round(
-                samples / sum(share * self.batch_size / size for share, size in zip(shares, sizes, strict=True))
-            )
-        else:
-            uncounted = True
-        return [
-            None if uncounted or not s.size else samples * share / _training_size(s)
-            for s, share in zip(self.train, shares, strict=True)
-        ]
+        if self.recipe.token_budget or not self.recipe.one_example_a_sample:
+            return [None] * len(self.train)
+        return epochs.passes(self.train, self._first_rates, samples)
 
     def describe(self, samples: int) -> str:
-        lines = [f"data: {self.lanes} lanes, {counted(self.workers, 'worker')} a process"]
-        for source, passes in zip(self.train, self.passes(samples), strict=True):
-            line = f"  train {_summary(source)}" + ("" if passes is None else f", {passes:.2f} passes")
-            if not source.seekable or self.config.group_by_length:
-                held = min(self.config.shuffle_block * self.lanes, source.size or math.inf) / self.world_size
-                line += f", shuffle blocks of about {held * self._sample_bytes.get(source, 0) / 1e6:.0f} MB a process"
-            lines.append(line)
-            if source.size is None and self.rank == 0:
-                log.warning(
-                    "source %s has no sample counts, "
-                    "so lanes take whole files and samples of smaller files repeat sooner",
-                    source.name,
-                )
-        return "\n".join(lines + [f"  val {_summary(source)}" for source in self.val])
+        for warning in summary.warnings(self) if self.rank == 0 else ():
+            log.warning("%s", warning)
+        return summary.describe(self, samples)
+
+    def activity(self) -> int:
+        """A number that changes while this rank downloads, indexes or waits for a server on purpose."""
+        return activity()
+
+    def waiting_for(self) -> str:
+        """The next micro-batch, for a report on a stall."""
+        names = ", ".join(source.name for source in self.train)
+        return f"micro-batch {self._next_of_rank()} of lane {self._next_of_rank() % self.lanes} (from {names})"
 
     def _produce(self, worker: int, workers: int) -> Iterator[Batch]:
-        first = self.next_index + (self.rank - self.next_index) % self.world_size + worker * self.world_size
+        room = Room(self.config.shuffle_memory_mb * 1e6 / workers)
         lanes: dict[int, Lane] = {}
-        for index in itertools.count(first, workers * self.world_size):
-            lane = index % self.lanes
-            if lane not in lanes:
-                lanes[lane] = Lane(
-                    lane,
-                    self.lanes,
-                    self.train,
-                    self.recipe,
-                    self.config,
-                    self.seed,
-                    self.batch_size,
-                    self.cursors.get(lane),
-                )
-            yield lanes[lane].next_batch() | {"index": index}
-
-    def _produce_pass(
-        self, sources: list[Source], batch_size: int, max_samples: int | None, held_out: bool, worker: int, workers: int
-    ) -> Iterator[Batch]:
-        share, shares = worker * self.world_size + self.rank, workers * self.world_size
-        return one_pass(sources, self.recipe, batch_size, max_samples, share, shares, held_out)
-
-    def _first_sample_bytes(self, source: Source) -> int:
-        size, skips = source.size or 0, []
-        for sample in (source.get(permute(index, size, 0)) for index in range(size)) if source.seekable else source:
-            if source.held_out(sample):
-                continue
-            outcome = attempt(self.recipe, sample, seeded(0), train=False)
-            if not isinstance(outcome, Skip):
-                return sum(len(value if isinstance(value, bytes) else str(value)) for value in _leaves(sample.fields))
-            skips.append(outcome)
-            if len(skips) >= self.config.max_skipped.run:
-                break
-        if not skips:
-            raise DataError(f"source {source.name} ({source.config.path}) has no samples")
-        raise too_many_skips(f"source {source.name} gave no usable sample in {len(skips)} tries", skips)
-
-    def _report(self, skips: list[Skip]) -> None:
-        for skip in skips:
-            self._reported[skip.reason] += 1
-            skip_log.log(
-                logging.WARNING if self._reported[skip.reason] <= _SHOWN_SKIPS else logging.DEBUG, "skipped: %s", skip
+        with closing(Helpers(partial(decode, self.recipe), self.helpers)) as helpers:
+            shop = Workshop(
+                self.readings, self.recipe, self.config, self.seed, self.batch_size, self.order.version, room, helpers
             )
+            for index in itertools.count(self._next_of_rank() + worker * self.world_size, workers * self.world_size):
+                lane = index % self.lanes
+                if lane not in lanes:
+                    lanes[lane] = Lane(lane, shop, self.cursors.get(lane))
+                yield lanes[lane].next_batch() | {"index": index}
 
-    def _check_skip_rate(self, skips: list[Skip]) -> None:
-        self._recent_skips.extend(skips)
-        tallies = Counter(self.tallies())
-        for name in {skip.source for skip in skips}:
-            bad = tallies[f"source/{name}/skipped"]
-            read = bad + tallies[f"source/{name}/samples"]
-            if read >= 100 and bad > self.config.max_skipped.rate * read:
-                problem = f"{bad} of {read} samples of source {name} were bad (data.max_skipped.rate). The latest"
-                raise too_many_skips(problem, [skip for skip in self._recent_skips if skip.source == name])
+    def _next_of_rank(self) -> int:
+        return self.next_index + (self.rank - self.next_index) % self.world_size
 
-    def _shares(self) -> list[float]:
-        """Each training source's share of the draws; all 0 if that depends on an unknown size."""
-        amounts = [source.config.weight or 0.0 for source in self.train]
-        if not any(amounts) and all(source.size is not None for source in self.train):
-            amounts = [_training_size(source) for source in self.train]
-        return [amount / (sum(amounts) or 1) for amount in amounts]
+    def _read_pass(self, plan: Pass) -> Generator[Batch, None, None]:
+        workers, helpers = self.workers, 0
+        if workers > 1 and not plan.is_by_position:  # one worker reads, and the others decode for it
+            workers, helpers = 1, workers
+        produce = partial(plan.batches, self.rank, self.world_size, helpers)
+        with closing(in_workers(produce, workers, self.config.prefetch)) as batches:
+            for batch in batches:
+                self._skips.report(batch["skips"])
+                yield batch
 
-    def _why_uncounted(self) -> str | None:
-        if self.recipe.token_budget:
-            return "with token-budget packing"
-        if not self.recipe.one_example_a_sample or any(source.config.batch_size for source in self.train):
-            return "when a step takes a varying number of rows"
-        return next(
-            (f"while the size of source {source.name} is unknown" for source in self.train if source.size is None), None
+    def _selection(self, source: Source, limit: int | None) -> Source:
+        if limit is not None and self.recipe.shuffles_media:
+            limit = max(limit, _FEWEST_TO_SHUFFLE)
+        if (source, limit) not in self._selections:
+            self._selections[source, limit] = validation_rows(source, limit, self.cache)
+        return self._selections[source, limit]
+
+    def _sharing(self) -> AbstractContextManager[None]:
+        return sharing(self.cache.folder, leads=int(os.environ.get("LOCAL_RANK", self.rank)) == 0)
+
+    @property
+    def _takes_varying_rows(self) -> bool:
+        own_sizes = any(source.config.batch_size for source in self.train)
+        return bool(self.recipe.token_budget) or not self.recipe.one_example_a_sample or own_sizes
+
+    @cached_property
+    def _first_rates(self) -> list[float]:
+        with self._sharing():
+            slots = [slots_a_sample(source, self.recipe, self.config) for source in self.train]
+        return epochs.first_rates(self.train, slots, self.batch_size, self.config.one_source_batches)
+
+
+def _check_lanes(lanes: int, world_size: int) -> None:
+    if lanes % world_size:
+        fitting = ", ".join(str(count) for count in range(1, lanes + 1) if lanes % count == 0)
+        raise DataError(
+            f"{world_size} processes cannot share this run's {lanes} lanes: use {fitting} processes, "
+            f"or start a new run with data.lanes={math.lcm(lanes, world_size)}"
         )
-
-
-def _training_size(source: Source) -> float:
-    return (source.size or 0) * (1 - source.config.holdout)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def _summary(source: Source) -> str:
-    size = "an unknown number of" if source.size is None else f"{source.size:,}"
-    revision = f" at revision {source.revision[:10]}" if source.revision else ""
-    return f"{source.name}: {size} samples in {counted(len(source.shards), 'file')}{revision}"
-
-
-def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _leaves(item)
-    else:
-        yield value

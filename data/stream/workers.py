@@ -1,18 +1,24 @@
-"""Runs generators in DataLoader workers, in strict rotation, and cleans up after them."""
+"""The processes of one rank's loader. Workers run generators, in strict rotation. Helpers decode for a worker."""
 
+import math
 import multiprocessing
 import os
+import pickle
 import signal
 import threading
 import time
 import warnings
 from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from ..errors import DataError
+
+_work: Callable[..., Any]  # in a helper: what it was started to do
 
 
 def in_workers(
@@ -45,6 +51,56 @@ def in_workers(
         items._shutdown_workers()  # type: ignore[attr-defined]
         for process in ours:  # one that is stuck in a read ignores the polite request
             process.kill()
+
+
+def divide_workers(asked: int, lanes: int, most_reading: int) -> tuple[int, int]:
+    """How many workers read a rank's lanes, and how many helpers decode for each: `asked` decoders, or one more.
+
+    Workers must own equal numbers of whole lanes, or their rotation would reorder the stream.
+    """
+    for workers in range(min(asked, lanes, most_reading), 0, -1):
+        helpers = math.ceil(asked / workers)
+        if lanes % workers == 0 and workers * helpers <= asked + 1:
+            return workers, 0 if helpers == 1 else helpers
+    return 0, 0
+
+
+class Helpers:
+    """Calls one function in `count` processes of a worker's own. With none, a call waits until its result is wanted."""
+
+    def __init__(self, work: Callable[..., Any], count: int) -> None:
+        self.work, self.count = work, count
+        self._pool: ProcessPoolExecutor | None = None
+        if count:
+            # A DataLoader's workers are daemons, which may have no children. Ours end when their parent does.
+            multiprocessing.current_process().daemon = False
+            self._pool = ProcessPoolExecutor(count, initializer=_prepare_helper, initargs=(work,))
+            self._pool.submit(os.getpid).result()  # forks them now, before this process has files open
+
+    def submit(self, *arguments: Any) -> Callable[[], Any]:
+        """Returns a function that waits for the result."""
+        if self._pool is None:
+            return partial(self.work, *arguments)
+        future = self._pool.submit(_do_work, *arguments)
+        return lambda: pickle.loads(future.result())
+
+    def close(self) -> None:
+        if self._pool is not None:
+            for helper in multiprocessing.active_children():
+                helper.kill()
+            self._pool.shutdown(cancel_futures=True)
+
+
+def _prepare_helper(work: Callable[..., Any]) -> None:
+    global _work
+    _work = work
+    torch.set_num_threads(1)
+    _prepare_worker(0)
+
+
+def _do_work(*arguments: Any) -> bytes:
+    # The pool's own pickler would put each tensor in shared memory, behind a file descriptor.
+    return pickle.dumps(_work(*arguments), pickle.HIGHEST_PROTOCOL)
 
 
 class _Producer(IterableDataset[Any]):

@@ -43,8 +43,7 @@ def read(config, count, *, ranks=1, batch_size=3, state=None, recipe=None, seed=
         with closing(stream.batches()) as source:
             batches += itertools.islice(source, count)
         states.append(stream.state())
-    merged = states[0] | {"cursors": {lane: cursor for each in states for lane, cursor in each["cursors"].items()}}
-    return sorted(batches, key=lambda batch: batch["index"]), json.loads(json.dumps(merged))
+    return sorted(batches, key=lambda batch: batch["index"]), json.loads(json.dumps(Stream.merge(states)))
 
 
 def texts(count, prefix="k"):
