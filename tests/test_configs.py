@@ -73,7 +73,7 @@ def test_every_shipped_config_trains_at_tiny_size(corpus, parts, tmp_path, monke
     monkeypatch.chdir(tmp_path)  # stage 2 finds stage 1 where its default output folder is
     for stage in [path, path.with_stem("assemble_stage2")] if path.stem == "assemble_stage1" else [path]:
         script, config = open_config(str(stage), [])
-        jobs.run(script.__name__, stage, *small_stand_ins(config, corpus, parts))
+        jobs.run(script.name, stage, *small_stand_ins(config, corpus, parts))
         rows = jobs.metrics(config.output_dir)
         assert rows[-1]["step"] == 2 and rows[-1]["loss"] > 0 and rows[-1]["val/loss"] > 0
         assert list((tmp_path / config.output_dir / "export").rglob("*.safetensors"))

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from training import Job, command
-from training.config import field_types
+from training.conversion import field_types
 
 from .jobs import parser_for, shipped_jobs
 

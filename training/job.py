@@ -71,6 +71,8 @@ class Job:
         """Train from the command line's `CONFIG [key=value ...]`."""
         config = self.load_config()
         with start_run(config) as run:
+            if run.is_finished:
+                return
             with run.ranks.one_per_node_first():
                 recipe = self.build_recipe(config)
                 stream = self.build_stream(config, recipe, **run.stream_options())  # fails before any weights load
@@ -81,7 +83,7 @@ class Job:
 
     def load_config(self, arguments: Sequence[str] | None = None) -> Any:
         """From `CONFIG [key=value ...]`, by default those of the command line."""
-        return self._named(load_config(self.config_class, arguments))
+        return self._named(load_config(self.config_class, arguments, self.name))
 
     def config_from(self, values: dict[str, Any], overrides: Sequence[str] = ()) -> Any:
         """From the plain values that a checkpoint or an export recorded."""

@@ -3,6 +3,8 @@
 import json
 import logging
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ import yaml
 from ..errors import RunError
 from ..protocols import Model
 from .checkpoints import Checkpoint
-from .records import read_metrics
+from .records import read_metrics, writing
 
 FORMAT = 1
 log = logging.getLogger("triptych")
@@ -22,26 +24,36 @@ def export(model: Model, checkpoint: Checkpoint, folder: str | Path | None = Non
     run = checkpoint.path.resolve().parent.parent
     folder = Path(folder or run / "export").expanduser().resolve()
     check_destination(folder)
+    if folder.name == "export" and folder.parent != run and (folder.parent / "launches.jsonl").exists():
+        raise RunError(f"{folder} belongs to another run: choose another folder")
     checkpoint.load_weights(model.float())
-    partial, old = (folder.with_name(f".{folder.name}.{suffix}") for suffix in ("partial", "old"))
-    for leftover in (partial, old):
-        shutil.rmtree(leftover, ignore_errors=True)
-    try:
-        partial.mkdir(parents=True)
+    with writing(folder), _replacing_folder(folder) as partial:
         model.eval().export(partial)
         about = {"format": FORMAT, "step": checkpoint.state["step"], "config": checkpoint.state["config"]}
         (partial / "triptych.json").write_text(json.dumps(about, indent=1))
         (partial / "README.md").write_text(_model_card(checkpoint, run, model.usage()), encoding="utf-8")
         _give_ordinary_permissions(partial)
-    except OSError as error:
-        shutil.rmtree(partial, ignore_errors=True)
-        raise RunError(f"could not write {folder}: {error}") from None
-    if folder.exists():
-        folder.rename(old)
-    partial.rename(folder)
-    shutil.rmtree(old, ignore_errors=True)
     log.info("exported step %d to %s", checkpoint.state["step"], folder)
     return folder
+
+
+@contextmanager
+def _replacing_folder(folder: Path) -> Iterator[Path]:
+    """Gives an empty folder, which takes the place of `folder` once it is whole."""
+    partial, old = (folder.with_name(f".{folder.name}.{suffix}") for suffix in ("partial", "old"))
+    if old.exists() and not folder.exists():  # a kill fell between the two renames below
+        old.rename(folder)
+    for leftover in (partial, old):
+        shutil.rmtree(leftover, ignore_errors=True)
+    try:
+        partial.mkdir(parents=True)
+        yield partial
+        if folder.exists():
+            folder.rename(old)
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    shutil.rmtree(old, ignore_errors=True)
 
 
 def check_destination(folder: Path) -> None:
@@ -58,17 +70,26 @@ def _give_ordinary_permissions(folder: Path) -> None:
 
 def exported_config(folder: Path) -> dict[str, Any] | None:
     """The config that trained an export, or None for a folder from elsewhere."""
+    about = export_record(folder)
+    return about["config"] if about else None
+
+
+def export_record(folder: Path) -> dict[str, Any] | None:
+    """An export's `format`, `step` and `config`."""
     path = folder / "triptych.json"
     if not path.is_file():
         return None
     try:
         about = json.loads(path.read_bytes())
-        version, config = about["format"], about["config"]
+        if about["format"] > FORMAT:
+            raise RunError(
+                f"{folder} has format {about['format']}, and this release reads up to {FORMAT}: upgrade Triptych"
+            )
+        return {key: about[key] for key in ("format", "step", "config")}
+    except RunError:
+        raise
     except (ValueError, KeyError, TypeError) as error:
-        raise RunError(f"{path} is damaged: {error!r}") from None
-    if version > FORMAT:
-        raise RunError(f"{folder} has format {version}, and this release reads up to {FORMAT}: upgrade Triptych")
-    return config
+        raise RunError(f"{path} is damaged ({error!r}): restore it, or move {folder} away") from None
 
 
 def _model_card(checkpoint: Checkpoint, run: Path, usage: str) -> str:
@@ -81,15 +102,16 @@ def _model_card(checkpoint: Checkpoint, run: Path, usage: str) -> str:
         if name != "step" and "val/" in name and value is not None
     ]
     sources = [
-        f"- {split}: `{source['path']}`" + (f" (weight {source['weight']})" if source["weight"] else "")
+        f"- {split}: `{source['path']}`" + (f" (weight {source['weight']})" if source.get("weight") else "")
         for split in ("train", "val")
-        for source in config["data"][split]
+        for source in config.get("data", {}).get(split, [])
     ]
+    job = config.get("job") or f"train_{config['task']}"
     sections = [
         f"---\ntags: [triptych, {config['task']}]\n---",
         f"# {Path(config['output_dir']).name}",
-        f"Trained for {step} steps with Triptych's `train_{config['task']}.py`.",
-        f"## Use\n\n```python\n{usage}\n```",
+        f"Trained for {step} steps with Triptych's job `{job}`.",
+        *([f"## Use\n\n```python\n{usage}\n```"] if usage else []),
         "## Data\n\n" + "\n".join(sources),
         "## Metrics",
         "\n".join([f"At step {figures['step']}:\n", "| Metric | Value |", "|---|---|", *table])

@@ -1,57 +1,58 @@
-"""A run folder: who holds it, whether this launch may continue it, and what each launch records."""
+"""One launch in a run folder: it takes the lock, finds where to continue, records itself and exports at the end."""
 
+import dataclasses
 import fcntl
 import gc
-import json
+import itertools
 import logging
-import platform
-import subprocess
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from importlib import metadata
 from pathlib import Path
 from typing import IO, Any
 
 import torch
-import yaml
 
-from ..config import build_config, changes, config_values
+from ..config import config_values
 from ..errors import RunError
+from ..optimizers import check_kind
 from ..protocols import Model
 from ..ranks import Ranks
 from ..settings import RunConfig
+from . import relaunch
 from .checkpoints import Checkpoint, Checkpoints, find_checkpoint
+from .edits import Edit, find_edits, with_effect
 from .export import check_destination, export
+from .history import History, keep_export, read_history, record_finish, record_launch
 from .launcher import agree_with_launcher
-from .records import write_atomically
+from .records import read_metrics
+from .trackers import tracker_names
 
 log = logging.getLogger("triptych")
-_EDITABLE = ("train.", "optimizer.", "checkpoint.", "eval.", "log.", "metrics.", "resume:", "output_dir:", "init_from:")
-_LIBRARIES = ("torch", "torchvision", "transformers", "accelerate", "datasets", "peft", "pyarrow", "pillow", "av")
 
 
 class Run:
-    """One launch of a run. `checkpoint` is where it continues, or None."""
+    """One launch of a run. `checkpoint` is where it continues, or None. With `is_finished`, nothing is left to do."""
 
     def __init__(self, config: RunConfig) -> None:
         if config.train.steps is None and config.train.epochs is None:
             raise RunError("set train.steps or train.epochs")
-        if config.init_from and not Path(config.init_from).expanduser().exists() and not _has_checkpoints(config):
-            raise RunError(f"init_from: {config.init_from} does not exist")
+        check_kind(config.optimizer)
+        tracker_names(config.log)
         self.config = config
         self.folder = Path(config.output_dir).expanduser()
         self.ranks = Ranks()
         self.layout = agree_with_launcher(config.train, self.ranks.size)
-        self.is_finished = False
+        self._fresh_start = None if config.resume else {"init_from": config_values(config)["init_from"]}
         self._exports = True
         self._lock: IO[str] | None = None
-        self.ranks.on_main(self._claim)
-        self.checkpoints = Checkpoints(self.folder / "checkpoints", config.checkpoint, self.ranks)
         try:
+            self._history, config.init_from = self.ranks.on_main(self._claim)
+            config.resume = True  # starting anew happens once, so no record asks for it again
+            self.checkpoints = Checkpoints(self.folder / "checkpoints", config.checkpoint, self.ranks)
             self.checkpoint: Checkpoint | None = self.checkpoints.newest()
-            self._edits = self._check_edits()
-        except RunError:
+            self.is_finished: bool = self.ranks.on_main(self._is_finished)
+            self._edits: list[Edit] = [] if self.is_finished else self.ranks.on_main(self._check_edits)
+        except BaseException:
             self.release()
             raise
 
@@ -66,41 +67,27 @@ class Run:
         }
 
     def begin(self, model: Model, steps: int) -> None:
-        """All ranks call this once the weights are loaded. It checks the export, then records the launch."""
+        """All ranks call this once the weights are loaded. It checks the run's end, then records the launch."""
+        self.ranks.on_main(lambda: self._check_length(steps))
         self._exports = model.exports
         if model.exports:
             self.ranks.on_main(lambda: check_destination(self.folder / "export"))
             model.check_export()
         elif self.ranks.is_main:
             log.warning("%s has no export method, so this run will end with its checkpoints", type(model).__name__)
-        self.ranks.on_main(self.record_launch)
+        self.ranks.on_main(lambda: self._record(steps))
 
     def finish(self, build_model: Callable[[], Model]) -> None:
         """Let the other ranks go, and write `export/` from the last checkpoint through a fresh model on the CPU."""
         self.ranks.close()
-        if self.ranks.is_main and self._exports and (checkpoint := find_checkpoint(self.folder)):
+        if self.is_finished or not self.ranks.is_main or not (checkpoint := find_checkpoint(self.folder)):
+            return
+        if self._exports:
             gc.collect()  # the trained model is held in reference cycles
-            export(build_model(), checkpoint)
-
-    def record_launch(self) -> None:
-        """Write `config.yaml` and a line of `launches.jsonl`, once this launch is known to be sound."""
-        write_atomically(
-            self.folder / "config.yaml", yaml.safe_dump(config_values(self.config), sort_keys=False, allow_unicode=True)
-        )
-        launch = {
-            "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
-            "step": self.checkpoint.state["step"] if self.checkpoint else 0,
-            "processes": self.ranks.size,
-            "parallel": self.layout.parallel,
-            "precision": self.layout.precision,
-            "edits": self._edits,
-            "commit": _commit(),
-            "versions": {"python": platform.python_version(), **{name: metadata.version(name) for name in _LIBRARIES}},
-        }
-        with (self.folder / "launches.jsonl").open("a") as file:
-            file.write(json.dumps(launch) + "\n")
-        for edit in self._edits:
-            log.info("edited since the checkpoint: %s", edit)
+            # The export's own options may be newer than the checkpoint.
+            state = checkpoint.state | {"config": config_values(self.config)}
+            export(build_model(), dataclasses.replace(checkpoint, state=state))
+        record_finish(self.folder, checkpoint.state["step"], self._exports)
 
     @contextmanager
     def logging_skips(self) -> Iterator[None]:
@@ -119,19 +106,43 @@ class Run:
         if self._lock:
             self._lock.close()
 
-    def _claim(self) -> None:
+    # On the main rank
+
+    def _claim(self) -> tuple[History, str | None]:
+        """Lock the folder and, to start anew, move its run aside. Returns what it then holds, and `init_from`."""
+        config = self.config
         self._take_lock()
-        if not self.config.resume and (self.folder / "launches.jsonl").exists():
-            number = 1
-            while (aside := Path(f"{self.folder.resolve()}.old{number}")).exists():
-                number += 1
-            start = self.config.init_from and Path(self.config.init_from).expanduser().resolve()
-            if start and start.is_relative_to(self.folder.resolve()):
-                self.config.init_from = str(aside / start.relative_to(self.folder.resolve()))
-            self.folder.resolve().rename(aside)
-            log.info("moved the earlier run to %s", aside)
-            self.release()
-            self._take_lock()
+        history = read_history(self.folder)
+        recorded_start = (history.config or {}).get("init_from")
+        if relaunch.repeats_its_fresh_start(config, history):
+            log.warning(
+                "resume=false has already started this run, with these very settings, so it is not started again. "
+                "To start anew once more, rename or delete %s", self.folder,
+            )  # fmt: skip
+            return history, recorded_start
+        has_weights = history.checkpoint_step is not None or history.export_step is not None
+        if config.resume and has_weights:
+            return history, config.init_from or recorded_start
+        if config.init_from and not Path(config.init_from).expanduser().exists():
+            raise RunError(f"init_from: {config.init_from} does not exist")
+        if config.resume and relaunch.only_metrics_of_other_settings(config, history):
+            log.warning("%s has no checkpoint to continue, and its metrics are of other settings", self.folder)
+        elif config.resume or not history.holds_a_run:
+            return history, config.init_from
+        init_from = self._move_aside()
+        return read_history(self.folder), init_from
+
+    def _move_aside(self) -> str | None:
+        """Returns `init_from`, which may have moved with the folder."""
+        folder, init_from = self.folder.resolve(), self.config.init_from
+        aside = next(path for number in itertools.count(1) if not (path := Path(f"{folder}.old{number}")).exists())
+        if init_from and (start := Path(init_from).expanduser().resolve()).is_relative_to(folder):
+            init_from = str(aside / start.relative_to(folder))
+        folder.rename(aside)
+        log.info("moved the earlier run to %s", aside)
+        self.release()
+        self._take_lock()
+        return init_from
 
     def _take_lock(self) -> None:
         self.folder.resolve().mkdir(parents=True, exist_ok=True)
@@ -147,23 +158,48 @@ class Run:
         except OSError as error:
             log.warning("%s cannot be locked (%s), so a second launch would go unnoticed", self.folder, error)
 
-    def _check_edits(self) -> list[str]:
-        self.config.init_from = self.ranks.gather(self.config.init_from)[0]
+    def _is_finished(self) -> bool:
+        step = self.checkpoint.state["step"] if self.checkpoint else None
+        return relaunch.is_finished(self.folder, self.config, self._history, step)
+
+    def _check_edits(self) -> list[Edit]:
         if self.checkpoint is None:
             return []
-        stored, schema = self.checkpoint.state["config"], type(self.config)
-        if stored["task"] != self.config.task:
-            found = [(f"task: {stored['task']} -> {self.config.task}", False)]
-        else:
-            pairs = changes(build_config(schema, stored), build_config(schema, config_values(self.config)))
-            found = [(text, editable or text.startswith(_EDITABLE)) for text, editable in pairs]
-        refused = [text for text, allowed in found if not allowed]
-        if refused:
-            raise RunError(
-                f"cannot resume {self.folder}, because these settings changed:\n  " + "\n  ".join(refused) + "\n"
-                "Undo the edits, choose another output_dir, or pass resume=false to move the old run aside."
-            )
-        return [text for text, _ in found if not text.startswith(("resume:", "output_dir:"))]
+        edits = find_edits(self.checkpoint.state["config"], self.config)
+        relaunch.refuse_fixed_edits(self.folder, edits)
+        return with_effect(edits, self.config)
+
+    def _check_length(self, steps: int) -> None:
+        """The length of a run in epochs is only known once its data is open."""
+        if self.checkpoint is None or steps > (step := self.checkpoint.state["step"]):
+            return
+        rows = read_metrics(self.folder / "metrics.jsonl", step)
+        validated = any(row["step"] == step and "val/loss" in row for row in rows)
+        edits = [edit for edit in self._edits if validated or edit.section not in ("eval", "metrics")]
+        relaunch.refuse_unusable_edits(self.folder, edits, step, steps)
+
+    def _record(self, steps: int) -> None:
+        history, step = self._history, self.checkpoint.state["step"] if self.checkpoint else 0
+        if history.export_step is not None and history.export_step > step:
+            keep_export(self.folder, history.export_step, step)
+        if self.checkpoint is None and history.logged_step:
+            log.warning("%s has no checkpoint, so it starts again at step 0", self.folder)
+        if step and history.finished_step == step < steps:
+            log.warning(
+                "%s had finished, and now goes on from the end of its schedule for %d steps. If that was a trial, "
+                "stop this launch and choose another output_dir", self.folder, step,
+            )  # fmt: skip
+        facts = {
+            "step": step,
+            "processes": self.ranks.size,
+            "parallel": self.layout.parallel,
+            "precision": self.layout.precision,
+            "edits": [str(edit) for edit in self._edits],
+            "fresh_start": history.fresh_start or self._fresh_start,
+        }
+        record_launch(self.folder, config_values(self.config), facts)
+        for edit in self._edits:
+            log.info("edited since the checkpoint: %s", edit)
 
 
 @contextmanager
@@ -176,20 +212,3 @@ def start_run(config: RunConfig) -> Iterator[Run]:
         run.ranks.close()
     finally:
         run.release()
-
-
-def _has_checkpoints(config: RunConfig) -> bool:
-    return config.resume and any(Path(config.output_dir).expanduser().glob("checkpoints/step_*"))
-
-
-def _commit() -> str | None:
-    """The clone's commit, or the one that pip installed from."""
-    tree = Path(__file__).resolve().parents[2]
-    try:
-        if (tree / ".git").exists():
-            describe = ["git", "-C", str(tree), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-            return subprocess.run(describe, capture_output=True, text=True, check=False).stdout.strip() or None
-        origin = json.loads(metadata.distribution("triptych").read_text("direct_url.json") or "{}")
-        return origin.get("vcs_info", {}).get("commit_id")
-    except (OSError, metadata.PackageNotFoundError):
-        return None
