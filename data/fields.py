@@ -28,13 +28,15 @@ _MOST_NAMED = 24
 
 @dataclass
 class FieldReport:
-    """Sums up the rows that were added to it."""
+    """Sums up the rows that were added to it. The dicts without values are ordered sets of fields' paths."""
 
     rows: int = 0
     with_media: int = 0
     layouts: Counter[str] = field(default_factory=Counter)
     roles: dict[str, list[str]] = field(default_factory=dict)
-    unused: list[str] = field(default_factory=list)
+    left: dict[str, None] = field(default_factory=dict)  # by rows that gave a sample
+    unreached: dict[str, None] = field(default_factory=dict)  # by refused rows, which were read only in part
+    used: set[str] = field(default_factory=set)
 
     @classmethod
     def of(cls, sample: Sample) -> "FieldReport":
@@ -42,7 +44,15 @@ class FieldReport:
         roles = {role: [sample.row.spelled(name) for name in names] for role, names in sample.roles.items()}
         has_media = "image" in roles or "video" in roles
         layout = sample.layout or " and ".join(role for role in ROLES if role in roles) or "the recipe's own fields"
-        return cls(1, has_media, Counter([layout]), roles, sample.unused_fields())
+        left = dict.fromkeys(sample.unused_fields())
+        return cls(1, has_media, Counter([layout]), roles, left, used=set(sample.row.used_paths()))
+
+    @classmethod
+    def of_refused(cls, sample: Sample) -> "FieldReport":
+        try:
+            return cls(unreached=dict.fromkeys(sample.unused_fields()), used=set(sample.row.used_paths()))
+        except BadSample:  # it has no readable fields
+            return cls()
 
     def add(self, other: "FieldReport", times: int = 1) -> None:
         self.rows += other.rows * times
@@ -51,75 +61,41 @@ class FieldReport:
             self.layouts[layout] += count * times
         for role, names in other.roles.items():
             self.roles[role] = list(dict.fromkeys(self.roles.get(role, []) + names))
-        self.unused = list(dict.fromkeys(self.unused + other.unused))
+        self.left |= other.left
+        self.unreached |= other.unreached
+        self.used |= other.used
+
+    @property
+    def unused(self) -> list[str]:
+        return list(self.left | {path: None for path in self.unreached if path not in self.used})
 
     @property
     def line(self) -> str:
         if not self.rows:
             return "no row could be read"
         layouts = ", ".join(
-            layout if count == self.rows else f"{layout} ({count / self.rows:.0%})"
+            layout if count == self.rows else f"{layout} ({_share(count, self.rows)})"
             for layout, count in self.layouts.most_common()
         )
         roles = ", ".join(f"{role} from {' + '.join(names)}" for role, names in self.roles.items())
         unused = ", ".join(self.unused[:_MOST_NAMED]) or "none"
         if len(self.unused) > _MOST_NAMED:
             unused += f" and {len(self.unused) - _MOST_NAMED} more, which check --json lists"
-        media = f"media in {self.with_media / self.rows:.0%} of {self.rows} rows"
+        media = f"media in {_share(self.with_media, self.rows)} of {self.rows:,} rows"
         return "; ".join(filter(None, (f"layout {layouts}", roles, media, f"unused fields: {unused}")))
 
 
-@dataclass
-class _Shape:
-    """The rows that have the same fields. The recipe is tried on the first, and the others are only counted."""
-
-    rows: int = 0
-    tries: int = 0
-    report: FieldReport | None = None
-    unread: list[str] = field(default_factory=list)  # of a row that the recipe refused
-
-
-def probe_fields(recipe: Recipe, name: str, config: SourceConfig, samples: Iterable[Sample]) -> FieldReport:
-    """The report on a source, from untried samples that are spread over it. `samples` is read only as far as needed.
-
-    Raises DataError if a field that the config names is in none of them, or if the recipe refuses the source.
-    """
-    shapes: dict[frozenset[str], _Shape] = {}
-    used: set[str] = set()
-    left_media: dict[str, str] = {}
-    tries = 0
-    for sample, paths in _rows_to_look_at(name, config, samples):
-        shape = shapes.setdefault(paths, _Shape())
-        shape.rows += 1
-        if shape.report or shape.tries >= _TRIES_A_SHAPE or tries >= _MOST_TRIES:
-            continue
-        shape.tries, tries = shape.tries + 1, tries + 1
-        refused = isinstance(try_recording(recipe, sample), Skip)
-        used.update(sample.row.used_paths())
-        if refused:
-            shape.unread = sample.unused_fields()
-        else:
-            shape.report = FieldReport.of(sample)
-            left_media |= _media_left_out(sample)
-    for path, kind in left_media.items():
-        log.warning("source %s: the %s in the field %s is not used; ignore_fields accepts that", name, kind, path)
-    report = FieldReport()
-    for shape in shapes.values():
-        if shape.report:
-            report.add(shape.report, shape.rows)
-    # A refused row was read only in part, so its fields count as unused only if no row used them.
-    unread = [path for shape in shapes.values() if not shape.report for path in shape.unread if path not in used]
-    report.add(FieldReport(unused=unread))
-    return report
-
-
-def try_recording(recipe: Recipe, sample: Sample) -> Any:
-    """`attempt`, with a record also of what a recipe takes straight from `sample.fields`."""
-    sample.fields = RecordedFields(sample)
-    return attempt(recipe, sample, random.Random(0), train=False)
+def _share(count: int, total: int) -> str:
+    """Only none is 0%, and only all is 100%."""
+    percent = round(100 * count / total)
+    if percent == 0 and count:
+        return "under 1%"
+    return "over 99%" if percent == 100 and count < total else f"{percent}%"
 
 
 class RecordedFields(dict[str, Any]):
+    """Put in place of `sample.fields`, it records also what a fork's recipe takes straight from there."""
+
     def __init__(self, sample: Sample) -> None:
         super().__init__(sample.fields)
         self.used = sample.row.used
@@ -133,7 +109,50 @@ class RecordedFields(dict[str, Any]):
         return super().get(name, default)
 
 
-def _rows_to_look_at(name: str, config: SourceConfig, samples: Iterable[Sample]) -> list[tuple[Sample, frozenset[str]]]:
+@dataclass
+class _Shape:
+    """The rows that have the same fields. The recipe is tried on the first, and the others are only counted."""
+
+    rows: int = 0
+    tries: int = 0
+    report: FieldReport | None = None
+
+
+def probe_fields(
+    recipe: Recipe, name: str, config: SourceConfig, samples: Iterable[Sample], rows: int = _ROWS
+) -> FieldReport:
+    """The report on a source, from `rows` untried samples that are spread over it.
+
+    More of `samples` is read only while a field that the config names has not been found. Raises DataError if it is in
+    none of them, or if the recipe refuses the source.
+    """
+    report = FieldReport()
+    shapes: dict[frozenset[str], _Shape] = {}
+    left_media: dict[str, str] = {}
+    tries = 0
+    for sample, paths in _rows_to_look_at(name, config, samples, rows):
+        shape = shapes.setdefault(paths, _Shape())
+        shape.rows += 1
+        if shape.report or shape.tries >= _TRIES_A_SHAPE or tries >= _MOST_TRIES:
+            continue
+        shape.tries, tries = shape.tries + 1, tries + 1
+        sample.fields = RecordedFields(sample)
+        if isinstance(attempt(recipe, sample, random.Random(0), train=False), Skip):
+            report.add(FieldReport.of_refused(sample))
+        else:
+            shape.report = FieldReport.of(sample)
+            left_media |= _media_left_out(sample)
+    for path, kind in left_media.items():
+        log.warning("source %s: the %s in the field %s is not used; ignore_fields accepts that", name, kind, path)
+    for shape in shapes.values():
+        if shape.report:
+            report.add(shape.report, shape.rows)
+    return report
+
+
+def _rows_to_look_at(
+    name: str, config: SourceConfig, samples: Iterable[Sample], rows: int
+) -> list[tuple[Sample, frozenset[str]]]:
     """Samples with the paths of their fields. Checks on the way that every configured field occurs."""
     missing = {role: wanted for role in ROLES if (wanted := getattr(config, f"{role}_field"))}
     kept: list[tuple[Sample, frozenset[str]]] = []
@@ -141,22 +160,18 @@ def _rows_to_look_at(name: str, config: SourceConfig, samples: Iterable[Sample])
     count = size = 0
     for sample in samples:
         count += 1
-        try:
-            fields = _all_fields(sample)
-        except BadSample:  # the stream reports it
-            if count >= _MOST_ROWS or (count >= _ROWS and not missing):
-                break
-            continue
+        fields = _all_fields(sample)
         leaves = list(_leaves("", fields))
         names |= dict.fromkeys(fields)
         found = [role for role, wanted in missing.items() if _has_field(leaves, wanted)]
         missing = {role: wanted for role, wanted in missing.items() if role not in found}
-        if found or (count <= _ROWS and size <= _BYTES):
+        if fields and (found or (count <= rows and size <= _BYTES)):
             kept.append((sample, frozenset(_shape_of(path, value) for path, value in leaves if not is_empty(value))))
         size += sum(len(value) for _, value in leaves if isinstance(value, str | bytes))
-        if count >= (_MOST_ROWS if missing else _ROWS) or size > (_MOST_BYTES if missing else _BYTES):
+        if count >= (_MOST_ROWS if missing else rows) or size > (_MOST_BYTES if missing else _BYTES):
             break
-    for role, wanted in missing.items() if names else ():
+    if missing and names:
+        role, wanted = next(iter(missing.items()))
         raise DataError(
             f"source {name}: no {wanted!r} field; the fields are {', '.join(names)}. "
             f"Its {role}_field names it, and none of {count:,} rows has it"
@@ -165,7 +180,10 @@ def _rows_to_look_at(name: str, config: SourceConfig, samples: Iterable[Sample])
 
 
 def _all_fields(sample: Sample) -> dict[str, Any]:
-    inner = sample.row.peek("json")
+    try:
+        inner = sample.row.peek("json")
+    except BadSample:  # the stream reports it
+        return {}
     if not isinstance(inner, dict):
         return sample.fields
     return inner | {name: value for name, value in sample.fields.items() if name != "json"}
