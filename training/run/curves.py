@@ -13,7 +13,7 @@ _COUNTERS = (
     "step", "samples", "skipped", "samples_per_s", "tokens_per_s", "step_seconds", "data_wait", "mfu",
     "peak_memory_gb", "loss_scale", "nonfinite_steps",
 )  # fmt: skip
-_GROUPS = ("source/", "lr/")
+_GROUPS = ("source/", "lr/", "cut/", "skipped/")
 
 
 def figure_names(rows: Rows) -> list[str]:

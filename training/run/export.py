@@ -30,6 +30,7 @@ def export(model: Model, checkpoint: Checkpoint, folder: str | Path | None = Non
     with writing(folder), _replacing_folder(folder) as partial:
         model.eval().export(partial)
         about = {"format": FORMAT, "step": checkpoint.state["step"], "config": checkpoint.state["config"]}
+        about["holdout_version"] = checkpoint.state["stream"].get("holdout_version", 1)
         (partial / "triptych.json").write_text(json.dumps(about, indent=1))
         (partial / "README.md").write_text(_model_card(checkpoint, run, model.usage()), encoding="utf-8")
         _give_ordinary_permissions(partial)
@@ -75,7 +76,7 @@ def exported_config(folder: Path) -> dict[str, Any] | None:
 
 
 def export_record(folder: Path) -> dict[str, Any] | None:
-    """An export's `format`, `step` and `config`."""
+    """An export's `format`, `step`, `config` and `holdout_version` (how its run split off validation data)."""
     path = folder / "triptych.json"
     if not path.is_file():
         return None
@@ -85,7 +86,7 @@ def export_record(folder: Path) -> dict[str, Any] | None:
             raise RunError(
                 f"{folder} has format {about['format']}, and this release reads up to {FORMAT}: upgrade Triptych"
             )
-        return {key: about[key] for key in ("format", "step", "config")}
+        return {"holdout_version": 1, **about, "step": about["step"], "config": about["config"]}
     except RunError:
         raise
     except (ValueError, KeyError, TypeError) as error:
