@@ -5,44 +5,26 @@ import torch
 import torch.nn.functional as F
 import transformers as hf
 from safetensors.torch import load_file
-from torch.nn.utils.rnn import pad_sequence
 
-import train_vlm
 from models import ModelError, load_vlm
 from models.vlm.head import cross_entropy
 from tests.support import jobs
+from tests.support.models import (
+    ROWS,
+    STILLS,
+    assert_same_gradients,
+    build,
+    loss_of,
+    model_settings,
+    our_logits,
+    stock_logits,
+    stock_loss,
+    stock_model,
+)
 from tests.support.pretrained import REAL_TEMPLATES
 from tests.support.vlm import batch_of, chat, example_of, recipe_for, stock_inputs, target_of, text_of
 from training.protocols import to_device
 from training.run.checkpoints import find_checkpoint
-
-ROWS = [
-    chat(["picture.jpg", "What is it?"], "a red circle"),
-    chat("Only text.", "yes", "More?", "no"),
-    chat(["clip.mp4", "and", "picture.jpg"], "left", ["picture.jpg"], "top right"),
-]
-STILLS = [ROWS[0], ROWS[1], chat(["picture.jpg", "and", "picture.jpg"], "left")]
-
-
-def model_settings(parts, family):
-    if family in ("siglip", "clip"):
-        return {"vision_encoder": getattr(parts, family), "language_model": parts.language}
-    return getattr(parts, family) if family in ("smolvlm", "mistral3") else parts.qwen(family)
-
-
-def build(model, *overrides):
-    recipe, config = recipe_for(model, *overrides)
-    torch.manual_seed(0)
-    return recipe, train_vlm.build_model(config, recipe)
-
-
-def our_logits(task, batch):
-    return task.model.lm_head(task.hidden_states(batch)[0])
-
-
-def stock_logits(model, recipe, rows, folder):
-    inputs = stock_inputs(recipe, rows, folder)
-    return model(**inputs).logits[inputs["attention_mask"].bool()]
 
 
 @pytest.mark.parametrize("options", [(), ("model.flat_rows=false",), ("model.activation_checkpointing=true",)])
@@ -50,28 +32,18 @@ def stock_logits(model, recipe, rows, folder):
 def test_loss_and_gradients_equal_stock_transformers_on_padded_rows(parts, corpus, caplog, family, options):
     settings, rows = model_settings(parts, family), STILLS if family == "smolvlm" else ROWS
     recipe, task = build(settings, "loss.chunk_tokens=5", *options)
-    stock = (
-        build(settings, "model.flat_rows=false")[1].model
-        if isinstance(settings, dict)
-        else hf.AutoModelForImageTextToText.from_pretrained(settings)
-    )
+    stock = stock_model(settings)
     pads = family == "qwen4"
     assert task.flat == (not pads and "model.flat_rows=false" not in options)
     assert ("trains on padded rows" in caplog.text) == (pads and "model.flat_rows=false" not in options)
 
     batch, inputs = batch_of(recipe, rows, corpus), stock_inputs(recipe, rows, corpus)
     assert torch.equal(inputs["input_ids"][inputs["attention_mask"].bool()], batch["host"]["input_ids"])
-    labels = pad_sequence(batch["host"]["labels"].split(batch["host"]["lengths"]), batch_first=True, padding_value=-100)
-    expected = stock.train()(
-        **inputs, labels=labels, **({"output_router_logits": True} if "moe" in family else {})
-    ).loss
-    terms = task.train()(batch)
-    loss = sum(term.weight * term.sum / sum(batch["counts"][term.per]) for term in terms.values())
+    expected, terms = stock_loss(stock, recipe, rows, corpus), task.train()(batch)
+    loss = loss_of(terms, batch)
     assert ("router" in terms) == ("moe" in family) and loss.item() == pytest.approx(expected.item(), abs=1e-5)
     (loss + expected).backward()
-    for (name, ours), theirs in zip(task.model.named_parameters(), stock.parameters(), strict=True):
-        found, wanted = (torch.zeros_like(p) if p.grad is None else p.grad for p in (ours, theirs))
-        torch.testing.assert_close(found, wanted, atol=1e-5, rtol=0, msg=name)
+    assert_same_gradients(task.model, stock)
 
 
 @pytest.mark.parametrize("family", [*REAL_TEMPLATES, "smolvlm", "siglip"])

@@ -118,8 +118,29 @@ def write_all(root):
         pad_token_id=tokenizer.pad_token_id,
     )
     found.smolvlm = save("smolvlm", hf.Idefics3ForConditionalGeneration(config), processor)
+    config = hf.SmolVLMConfig(
+        vision_config=tower,
+        text_config=text,
+        image_token_id=processor.image_token_id,
+        pad_token_id=tokenizer.pad_token_id,
+    )
+    found.smolvlm2 = save("smolvlm2", hf.SmolVLMForConditionalGeneration(config), processor)
+    found.llava = save("llava", *llava(tokenizer, tower, text))
     found.mistral3 = save("mistral3", *mistral3())
     return found
+
+
+def llava(tokenizer, tower, text):
+    images = hf.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32)
+    processor = hf.LlavaProcessor(
+        images, tokenizer, 8, "default", chat_template=_SPEAKERS, num_additional_image_tokens=1
+    )
+    config = hf.LlavaConfig(
+        vision_config={"model_type": "clip_vision_model", **tower},
+        text_config=dict(text),
+        image_token_index=processor.image_token_id,
+    )
+    return hf.LlavaForConditionalGeneration(config), processor
 
 
 def mistral3():
