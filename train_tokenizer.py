@@ -1,6 +1,6 @@
-"""Train a VQ image tokenizer: `accelerate launch train_tokenizer.py CONFIG [key=value ...]`."""
+"""Train an image tokenizer: `accelerate launch train_tokenizer.py CONFIG [key=value ...]`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar
 
@@ -13,7 +13,7 @@ from training import Job, RunConfig, RunError, command
 @dataclass
 class Config(RunConfig):
     task: ClassVar[str] = "tokenizer"
-    parts: ClassVar[tuple[str, ...]] = ("encoder", "quantizer", "decoder", "discriminator")
+    parts: ClassVar[tuple[str, ...]] = ("encoder", "quantizer", "decoder", "discriminator", "alignment")
 
     data: TokenizerData = field(default_factory=TokenizerData)
     model: TokenizerConfig = field(default_factory=TokenizerConfig)
@@ -30,13 +30,19 @@ class Config(RunConfig):
         if gan.weight and side < 3 * 2**gan.layers:
             raise RunError(f"loss.gan.layers={gan.layers} needs a data.image_size of at least {3 * 2**gan.layers}")
 
+    def unused_keys(self) -> dict[str, str]:
+        """A resume refuses an edit of these, since it would change nothing."""
+        return self.loss.unused_keys(self.model.quantizer)
+
 
 def build_recipe(config: Config) -> TokenizerRecipe:
-    return TokenizerRecipe(config.data, config.model.downsampling)
+    rows, columns = config.model.grid(config.data.image_size)
+    return TokenizerRecipe(config.data, config.model.downsampling, tokens=rows * columns)
 
 
 def build_model(config: Config, recipe: TokenizerRecipe) -> TokenizerTask:
-    return TokenizerTask(config.model, config.loss, config.metrics)
+    model = replace(config.model, image_size=config.model.image_size or config.data.image_size)
+    return TokenizerTask(model, config.loss, config.metrics)
 
 
 JOB = Job(

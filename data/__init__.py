@@ -8,6 +8,7 @@ from .loader import make_loader
 from .recipes.base import Recipe
 from .recipes.mlm import MLMData, MLMRecipe, text_corpus
 from .recipes.tokenizer import TokenizerData, TokenizerRecipe
+from .recipes.tokens import TokenData, TokenRecipe
 from .recipes.vlm.recipe import VLMRecipe
 from .recipes.vlm.settings import VLMData
 from .sample import Sample
@@ -24,6 +25,8 @@ __all__ = [
     "Sample",
     "SourceConfig",
     "Stream",
+    "TokenData",
+    "TokenRecipe",
     "TokenizerData",
     "TokenizerRecipe",
     "VLMData",

@@ -9,6 +9,7 @@ from PIL import Image
 
 from .media.images import decode_image, image_of, to_tensor
 from .recipes.base import Batch, Example, Recipe
+from .recipes.tokens import has_codes, read_codes
 from .sample import Sample
 from .settings import DataConfig, Limits, SourceConfig
 from .stream.stream import Stream
@@ -23,6 +24,8 @@ def make_loader(
 
     `transform` gets an upright RGB Pillow image; without one, images are (3, H, W) uint8. They are stacked
     where their shapes agree. Other keywords are a source's settings, such as `root` or `split`.
+
+    Token shards give `codes`, (B, h, w) int64, in place of `images`: the first stored view, or with `shuffle` any.
     """
     sources = [SourceConfig(path, **source)]
     config = DataConfig(train=sources, num_workers=num_workers)
@@ -48,6 +51,10 @@ class _Plain(Recipe):
     def examples(self, sample: Sample, rng: random.Random, train: bool) -> list[Example]:
         captions = sample.captions() or [""]
         example = {"caption": rng.choice(captions) if train else captions[0], "label": sample.label()}
+        if has_codes(sample):
+            example["codes"] = read_codes(sample, rng if train else None)
+            if sample.find("image") is None:
+                return [example]
         if sample.find("image") is None and sample.find("video") is not None:
             from .media.video import FrameSampling, read_video
 
@@ -59,8 +66,14 @@ class _Plain(Recipe):
         return [example | {"image": self.transform(decode_image(image_of(sample), self.limits))}]
 
     def collate(self, examples: list[Example]) -> Batch:
-        images, captions, labels = ([example[name] for example in examples] for name in ("image", "caption", "label"))
-        return {"images": _stacked(images), "captions": captions, "labels": labels}
+        batch: Batch = {
+            "captions": [example["caption"] for example in examples],
+            "labels": [example["label"] for example in examples],
+        }
+        for name, field in (("images", "image"), ("codes", "codes")):
+            if any(field in example for example in examples):
+                batch[name] = _stacked([example.get(field) for example in examples])
+        return batch
 
 
 def _stacked(images: list[Any]) -> Any:

@@ -6,6 +6,9 @@ from .mlm.settings import MLMConfig, MLMLoss
 from .mlm.task import MLMTask
 from .pictures import draw_sheet
 from .task import EDITABLE, ModelError, Task, Term, frozen, shown
+from .tokenizer.architectures import ARCHITECTURES
+from .tokenizer.metrics import FrechetDistances
+from .tokenizer.network import Reconstruction, VisualTokenizer
 from .tokenizer.quantizers import QUANTIZERS, Quantizer
 from .tokenizer.settings import TokenizerConfig, TokenizerLoss, TokenizerMetrics
 from .tokenizer.storage import load_visual_tokenizer
@@ -21,6 +24,7 @@ from .vlm.settings import VLMConfig, VLMLoss
 from .vlm.task import VLMTask
 
 __all__ = [
+    "ARCHITECTURES",
     "EDITABLE",
     "FAMILIES",
     "OBJECTIVES",
@@ -28,12 +32,14 @@ __all__ = [
     "REWARDS",
     "SCORES",
     "Family",
+    "FrechetDistances",
     "MLMConfig",
     "MLMLoss",
     "MLMTask",
     "ModelError",
     "Objective",
     "Quantizer",
+    "Reconstruction",
     "Task",
     "Term",
     "TokenizerConfig",
@@ -44,6 +50,7 @@ __all__ = [
     "VLMLoss",
     "VLMMetrics",
     "VLMTask",
+    "VisualTokenizer",
     "build_image_bert",
     "check_score_names",
     "draw_sheet",

@@ -12,10 +12,9 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 from models import ModelError, TokenizerConfig, TokenizerLoss, TokenizerMetrics, TokenizerTask, load_visual_tokenizer
 from models.tokenizer import quantizers
-from models.tokenizer.network import VisualTokenizer
-from models.tokenizer.perceptual import frechet_distance
+from models.tokenizer.architectures import build_tokenizer
+from models.tokenizer.metrics import frechet_distance, psnr, ssim
 from models.tokenizer.settings import GanLoss
-from models.tokenizer.task import psnr, ssim
 from tests.support import jobs
 from tests.test_run import MakesAFolder
 from tools.jobs import open_config
@@ -30,7 +29,7 @@ def small(**changes):
 
 
 def llamagen_weights():
-    weights = VisualTokenizer(SMALL).state_dict()
+    weights = build_tokenizer(SMALL).state_dict()
     del weights["quantize.idle"]
     return weights | {"quantize.embedding.weight": 3 * torch.randn(64, 8), "quantize.codebook_used": torch.zeros(9)}
 
@@ -88,7 +87,7 @@ def llamagen_by_the_book(weights, images):
 @pytest.mark.parametrize(("name", "count"), [("vq16", 71_883_403), ("vq8", 70_109_835)])
 def test_the_configs_have_llamagen_s_parameter_counts(name, count):
     with torch.device("meta"):
-        model = VisualTokenizer(open_config(f"configs/tokenizer/{name}.yaml", [])[1].model)
+        model = build_tokenizer(open_config(f"configs/tokenizer/{name}.yaml", [])[1].model)
     assert sum(parameter.numel() for parameter in model.parameters()) == count
 
 
@@ -117,7 +116,7 @@ def test_a_llamagen_file_loads_by_its_shapes_and_runs_no_code(tmp_path, layout):
 
 def test_a_stored_config_wins_and_wrong_keys_are_listed(tmp_path):
     config = small(quantizer="fsq", shortcuts=True)
-    weights = VisualTokenizer(config).state_dict()
+    weights = build_tokenizer(config).state_dict()
     torch.save({"model": weights, "config": {"model": dataclasses.asdict(config)}}, tmp_path / "stored.pt")
     assert load_visual_tokenizer(tmp_path / "stored.pt", {"width": 4}).config == config
     torch.save(weights, tmp_path / "bare.pt")
@@ -158,7 +157,7 @@ def test_fine_tuning_starts_from_a_llamagen_file_and_keeps_its_codes(corpus, tmp
 @pytest.mark.parametrize("kind", ["vq", "fsq", "lfq"])
 def test_quantizers_work_in_fp32_under_autocast_and_pass_gradients(kind):
     model, images = (
-        VisualTokenizer(small(quantizer=kind, levels=[4, 3, 5])),
+        build_tokenizer(small(quantizer=kind, levels=[4, 3, 5])),
         (torch.rand(2, 3, 16, 16) * 2 - 1).requires_grad_(),
     )
     with torch.autocast("cpu", torch.bfloat16):

@@ -30,8 +30,9 @@ class TokenizerData(DataConfig):
 class TokenizerRecipe(Recipe):
     """A batch has `images`, (B, 3, S, S) uint8."""
 
-    def __init__(self, config: TokenizerData, downsampling: int) -> None:
-        self.config, self.tokens = config, (config.image_size // downsampling) ** 2
+    def __init__(self, config: TokenizerData, downsampling: int, tokens: int | None = None) -> None:
+        """`tokens` is the number of codes a picture, where they do not form a grid."""
+        self.config, self.tokens = config, tokens or (config.image_size // downsampling) ** 2
 
     def examples(self, sample: Sample, rng: random.Random, train: bool) -> list[Example]:
         config, side = self.config.for_source(sample.config), self.config.image_size

@@ -1,4 +1,4 @@
-"""The convolutional encoder and decoder. Parameter names are those of LlamaGen's checkpoints."""
+"""The convolutional tokenizer: a grid of codes. Parameter names are those of LlamaGen's checkpoints."""
 
 import math
 
@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from .network import Reconstruction, VisualTokenizer
 from .settings import TokenizerConfig
 
 
@@ -94,43 +95,123 @@ class Level(nn.Module):
         return self.upsample(self.downsample(x))
 
 
-class Coder(nn.Module):
-    """The encoder, (B, 3, H, W) to (B, latent_channels, h, w), or the decoder, which is its mirror."""
+def _middle(width: int, config: TokenizerConfig) -> nn.Sequential:
+    between = Attention(width) if config.attention else nn.Identity()
+    return nn.Sequential(Residual(width, width, config), between, Residual(width, width, config))
 
-    def __init__(self, config: TokenizerConfig, decoder: bool) -> None:
+
+def _silence_branches(network: nn.Module) -> None:
+    """With the branches silent at first, training starts from a nearly linear autoencoder."""
+    for name, parameter in network.named_parameters():
+        if any(layer in name for layer in ("conv2.", "proj_out.", "conv_out.", "upsample.")):
+            nn.init.zeros_(parameter)
+
+
+def _project(x: torch.Tensor, norm: nn.Module, conv: nn.Module, shortcut: bool) -> torch.Tensor:
+    """A network's last layer. The shortcut carries the brightness and contrast that the norm takes away."""
+    out = conv(F.silu(norm(x)))
+    return out + _match_channels(x, out.shape[1]) if shortcut else out
+
+
+class Encoder(nn.Module):
+    """(B, 3, H, W) to (B, latent_channels, h, w)."""
+
+    def __init__(self, config: TokenizerConfig) -> None:
         super().__init__()
-        self.config, self.decoder = config, decoder
-        widths = [config.width * multiplier for multiplier in config.multipliers]
-        pixels, lowest, last = 3 * config.patch_size**2, widths[-1], len(widths) - 1
-        widths = widths[::-1] if decoder else widths
-        channels = lowest if decoder else config.width
-        self.conv_in = _conv(config.latent_channels if decoder else pixels, channels)
+        self.config, channels = config, config.width
+        self.conv_in = _conv(3 * config.patch_size**2, channels)
         self.conv_blocks = nn.ModuleList()
-        for index, width in enumerate(widths):
-            level = Level(channels, width, config.blocks + decoder, index == (0 if decoder else last), config)
-            if index < last and decoder:
-                level.upsample = Up(width, config.shortcuts)
-            elif index < last:
+        for index, multiplier in enumerate(config.multipliers):
+            width, lowest = config.width * multiplier, index == len(config.multipliers) - 1
+            level = Level(channels, width, config.blocks, lowest, config)
+            if not lowest:
                 level.downsample = Down(width, config.shortcuts)
             self.conv_blocks.append(level)
             channels = width
-        between = Attention(lowest) if config.attention else nn.Identity()
-        self.mid = nn.Sequential(Residual(lowest, lowest, config), between, Residual(lowest, lowest, config))
-        self.norm_out = group_norm(channels)
-        self.conv_out = _conv(channels, pixels if decoder else config.latent_channels)
+        self.mid = _middle(channels, config)
+        self.norm_out, self.conv_out = group_norm(channels), _conv(channels, config.latent_channels)
         if config.shortcuts:
-            # With the branches silent at first, training starts from a nearly linear autoencoder.
-            for name, parameter in self.named_parameters():
-                if any(layer in name for layer in ("conv2.", "proj_out.", "conv_out.", "upsample.")):
-                    nn.init.zeros_(parameter)
+            _silence_branches(self)
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if not self.decoder:
-            x = F.pixel_unshuffle(x, self.config.patch_size)
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        x = F.pixel_unshuffle(images, self.config.patch_size)
         x = self.conv_in(x.contiguous(memory_format=torch.channels_last))
-        for stage in (self.mid, *self.conv_blocks) if self.decoder else (*self.conv_blocks, self.mid):
+        for stage in (*self.conv_blocks, self.mid):
             x = stage(x)
-        out = self.conv_out(F.silu(self.norm_out(x)))
-        if self.config.shortcuts:  # also carries the brightness and contrast that the norm takes away
-            out = out + _match_channels(x, out.shape[1])
-        return F.pixel_shuffle(out, self.config.patch_size) if self.decoder else out
+        return _project(x, self.norm_out, self.conv_out, self.config.shortcuts)
+
+
+class Decoder(nn.Module):
+    """The encoder's mirror. Its stages are the middle and then the levels, from the lowest resolution up."""
+
+    def __init__(self, config: TokenizerConfig) -> None:
+        super().__init__()
+        self.config = config
+        widths = [config.width * multiplier for multiplier in reversed(config.multipliers)]
+        self.stage_widths = [widths[0], widths[0], *widths[:-1]]
+        self.conv_in = _conv(config.latent_channels, widths[0])
+        self.conv_blocks = nn.ModuleList()
+        for index, (channels, width) in enumerate(zip(self.stage_widths[1:], widths, strict=True)):
+            level = Level(channels, width, config.blocks + 1, index == 0, config)
+            if index < len(widths) - 1:
+                level.upsample = Up(width, config.shortcuts)
+            self.conv_blocks.append(level)
+        self.mid = _middle(widths[0], config)
+        self.norm_out, self.conv_out = group_norm(widths[-1]), _conv(widths[-1], 3 * config.patch_size**2)
+        if config.shortcuts:
+            _silence_branches(self)
+
+    def forward(self, latents: torch.Tensor, stage: int | None = None) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The images, and the input of `stage`."""
+        x = self.conv_in(latents.contiguous(memory_format=torch.channels_last))
+        features = None
+        for index, layers in enumerate((self.mid, *self.conv_blocks)):
+            if index == stage:
+                features = x
+            x = layers(x)
+        patches = _project(x, self.norm_out, self.conv_out, self.config.shortcuts)
+        return F.pixel_shuffle(patches, self.config.patch_size), features
+
+
+class ConvTokenizer(VisualTokenizer):
+    encoder_modules = ("encoder", "quant_conv")
+
+    def __init__(self, config: TokenizerConfig) -> None:
+        super().__init__(config)
+        self.encoder, self.decoder = Encoder(config), Decoder(config)
+        self.quantize = self.build_quantizer()
+        self.quant_conv = nn.Conv2d(config.latent_channels, self.quantize.dim, 1)
+        self.post_quant_conv = nn.Conv2d(self.quantize.dim, config.latent_channels, 1)
+
+    @staticmethod
+    def side_multiple(config: TokenizerConfig) -> int:
+        return config.patch_size * 2 ** (len(config.multipliers) - 1)
+
+    def encode_features(self, images: torch.Tensor) -> torch.Tensor:
+        return self.quant_conv(self.encoder(images))
+
+    def decode_latents(
+        self, quantized: torch.Tensor, noise: torch.Tensor | None = None, steps: int | None = None
+    ) -> torch.Tensor:
+        if steps not in (None, 1):
+            raise ValueError(f"the convolutional tokenizer decodes in one step, not {steps}")
+        return self.decoder(self.post_quant_conv(quantized.to(self.post_quant_conv.weight.dtype)))[0]
+
+    def reconstruct(self, quantized: torch.Tensor, images: torch.Tensor, stage: int | None = None) -> Reconstruction:
+        made, features = self.decoder(self.post_quant_conv(quantized), stage)
+        return Reconstruction(made.float(), made.float() - images, features)
+
+    def blocks(self) -> list[nn.Module]:
+        return [module for module in self.modules() if isinstance(module, Residual | Attention)]
+
+    def stage_widths(self) -> list[int]:
+        return self.decoder.stage_widths
+
+    def default_stage(self) -> int:
+        return 1
+
+    def last_layer(self) -> torch.Tensor:
+        return self.decoder.conv_out.weight
+
+    def unshaped_settings(self) -> dict[str, object]:
+        return super().unshaped_settings() | {"shortcuts": self.config.shortcuts}

@@ -13,7 +13,7 @@ from .settings import GanLoss
 _ANCHOR_DECAY = 0.99
 
 
-class Adversary(nn.Module):
+class Discriminator(nn.Module):
     """Group norm stands where PatchGAN has batch norm, so a picture's score never depends on its batch or rank."""
 
     anchors: torch.Tensor
@@ -31,7 +31,7 @@ class Adversary(nn.Module):
         self._scores: list[torch.Tensor] = []
 
     def terms(
-        self, real: torch.Tensor, made: torch.Tensor, step: int, fidelity: torch.Tensor, last_layer: torch.Tensor
+        self, real: torch.Tensor, made: torch.Tensor, step: int, fidelity: torch.Tensor, last_layer: torch.Tensor | None
     ) -> dict[str, Term]:
         """`fidelity` is the summed reconstruction loss, which the adaptive weight compares with at `last_layer`."""
         config = self.config
@@ -39,23 +39,23 @@ class Adversary(nn.Module):
             return {}
         # Each player's terms see the other as a constant, so one backward pass serves both optimizers.
         constants = {name: parameter.detach() for name, parameter in self.network.named_parameters()}
-        fooling = functional_call(self.network, constants, (made,)).float().flatten(1)
-        fooling = (-fooling if config.kind == "hinge" else F.softplus(-fooling)).mean(1)
-        if config.adaptive and last_layer.requires_grad:
+        generator_loss = functional_call(self.network, constants, (made,)).float().flatten(1)
+        generator_loss = (-generator_loss if config.kind == "hinge" else F.softplus(-generator_loss)).mean(1)
+        if config.adaptive and last_layer is not None and last_layer.requires_grad:
             boost = made[0].numel() ** 0.5  # a mean over so many pixels has gradients that fp16 would round to zero
-            losses = (fidelity, fooling.sum())
+            losses = (fidelity, generator_loss.sum())
             norms = [
                 torch.autograd.grad(loss * boost, last_layer, retain_graph=True)[0].norm() / boost for loss in losses
             ]
-            fooling = fooling * (norms[0] / (norms[1] + 1e-4)).nan_to_num(0, 0).clamp(0, 1e4)
+            generator_loss = generator_loss * (norms[0] / (norms[1] + 1e-4)).nan_to_num(0, 0).clamp(0, 1e4)
         ramp = min(1.0, (step - config.start_step) / max(1, config.ramp_steps))
 
         scores = self.network(torch.cat([real, made.detach().float()])).float().view(2, len(real), -1)
         margins = torch.stack([-scores[0], scores[1]])
-        telling = (F.relu(1 + margins) if config.kind == "hinge" else F.softplus(margins)).mean((0, 2))
+        discriminator_loss = (F.relu(1 + margins) if config.kind == "hinge" else F.softplus(margins)).mean((0, 2))
         terms = {
-            "adversarial": Term.of_samples(fooling, config.weight * ramp),
-            "discriminator": Term(telling.sum(), in_total=False),
+            "adversarial": Term.of_samples(generator_loss, config.weight * ramp),
+            "discriminator": Term(discriminator_loss.sum(), in_total=False),
         }
         if config.lecam:
             self._scores.append(scores.detach().mean(2))

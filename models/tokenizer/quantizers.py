@@ -37,12 +37,22 @@ class Quantizer(nn.Module):
         """The mean entropy of a latent's soft choice, less the entropy of the mean choice. `latents` is (N, dim)."""
         raise NotImplementedError
 
+    def nearest(self, latents: torch.Tensor, count: int) -> torch.Tensor:
+        """The `count` codes nearest to each latent, (..., count)."""
+        book = self.lookup(torch.arange(self.size, device=latents.device))
+        lengths, count = book.square().sum(1), min(count, self.size)
+        codes = [(2 * chunk @ book.T - lengths).topk(count).indices for chunk in self._chunks(latents)]
+        return torch.cat(codes).view(*latents.shape[:-1], count)
+
     def observe(self, latents: torch.Tensor, codes: torch.Tensor) -> None:
         """Sees each training micro-batch."""
 
     def revive(self) -> torch.Tensor | None:
         """Runs after each step. Returns a mask of the codebook rows that it replaced."""
         return None
+
+    def _chunks(self, latents: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return latents.reshape(-1, self.dim).split(max(1, _CHUNK // self.size))
 
 
 class VectorQuantizer(Quantizer):
@@ -74,13 +84,14 @@ class VectorQuantizer(Quantizer):
         return {"commitment": (latents - chosen.detach()).square(), "codebook": (latents.detach() - chosen).square()}
 
     def entropy(self, latents: torch.Tensor) -> torch.Tensor:
-        def sums(chunk: torch.Tensor, book: torch.Tensor) -> torch.Tensor:
+        def sums(chunk: torch.Tensor, book: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
             log_p = (200 * chunk @ book.T).log_softmax(1)  # squared distance at a temperature of 0.01
-            return torch.cat([log_p.exp().sum(0), -(log_p.exp() * log_p).sum()[None]])
+            return log_p.exp().sum(0), -(log_p.exp() * log_p).sum()
 
         book = F.normalize(self.embedding.weight, dim=-1)
-        means: Any = sum(checkpoint(sums, chunk, book, use_reentrant=False) for chunk in self._chunks(latents))
-        return means[-1] / len(latents) - _entropy(means[:-1] / len(latents))
+        chunks = [checkpoint(sums, chunk, book, use_reentrant=False) for chunk in self._chunks(latents)]
+        mean_choice, mean_entropy = (torch.stack(parts).sum(0) / len(latents) for parts in zip(*chunks, strict=True))
+        return mean_entropy - _entropy(mean_choice)
 
     def observe(self, latents: torch.Tensor, codes: torch.Tensor) -> None:
         if self.patience and self.embedding.weight.requires_grad:
@@ -123,9 +134,6 @@ class VectorQuantizer(Quantizer):
         count = min(self.size, _MOST_REVIVED)
         pool = F.pad(pool, (0, 0, 0, max(0, count - len(pool))), value=math.nan)
         return pool[pool[:, 0].nan_to_num(-1).topk(count).indices]
-
-    def _chunks(self, latents: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return latents.reshape(-1, self.dim).split(max(1, _CHUNK // self.size))
 
 
 class FiniteScalarQuantizer(Quantizer):

@@ -1,4 +1,4 @@
-"""Tokenizers on disk: our exports, run folders, and `.pt` files such as LlamaGen's."""
+"""Tokenizers on disk: our exports, run folders, and `.pt` files such as LlamaGen's and D-AR's."""
 
 import dataclasses
 import json
@@ -6,7 +6,7 @@ import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import yaml
@@ -17,19 +17,33 @@ from ..checkpoints import read_checkpoint
 from ..loading import load_exactly, read_safetensors, read_versioned
 from ..pickles import Inert, load_inertly
 from ..task import ModelError
+from .architectures import architecture_named
+from .foreign import DAR_ALIGNMENT_HEAD, dar_settings, is_dar_config, settings_from_shapes
 from .network import VisualTokenizer
 from .settings import TokenizerConfig
 
-FORMAT = 1
+FORMAT = 2  # 1 had no `architecture`, `image_size` or `dar`
 log = logging.getLogger("triptych")
-_FIELDS = {item.name for item in dataclasses.fields(TokenizerConfig)}
 _ONLY_FOR_TRAINING: dict[str, Any] = {"compile": False, "activation_checkpointing": False}
+_MOST_BASES = 20  # ends a chain of `base` files that leads back to itself
+
+Weights = dict[str, torch.Tensor]
+Settings = dict[str, Any]  # the fields of a TokenizerConfig, as plain values
+
+
+def stored_config(config: TokenizerConfig) -> str:
+    """An export's `config.json`. It holds what the architecture reads, and no key that a fork's job added."""
+    known = _field_names(config.architecture)
+    settings = {name: value for name, value in dataclasses.asdict(config).items() if name in known}
+    try:
+        return json.dumps({"format": FORMAT} | settings | _ONLY_FOR_TRAINING, indent=1)
+    except TypeError as error:
+        raise ModelError(f"the tokenizer's settings could not be exported: {error}") from None
 
 
 def save_visual_tokenizer(model: VisualTokenizer, folder: Path) -> None:
     save_file({name: tensor.contiguous() for name, tensor in model.state_dict().items()}, folder / "model.safetensors")
-    config = {"format": FORMAT, **dataclasses.asdict(model.config), **_ONLY_FOR_TRAINING}
-    (folder / "config.json").write_text(json.dumps(config, indent=1))
+    (folder / "config.json").write_text(stored_config(model.config))
 
 
 def load_visual_tokenizer(
@@ -38,26 +52,40 @@ def load_visual_tokenizer(
     """A tokenizer in eval mode, from an export, a run or checkpoint folder, or a `.pt` or `.safetensors` file.
 
     A file's `ema` is preferred to its `model`, and that to a bare state dict. A config stored with the weights
-    wins over `config` (a YAML file or a mapping). With neither, the shapes are read as LlamaGen's design.
+    wins over `config` (a YAML file or a mapping, ours or D-AR's). With neither, the shapes are read as LlamaGen's.
     """
-    path = Path(path).expanduser()
+    model, _ = read_tokenizer(Path(path).expanduser(), config)
+    return model.to(device).eval()
+
+
+def read_tokenizer(path: Path, config: str | Path | Mapping[str, Any] | None) -> tuple[VisualTokenizer, Weights]:
+    """The tokenizer in fp32, and the weights of the alignment head that a D-AR checkpoint holds beside it."""
     weights, stored = _read(path)
-    weights = {re.sub(r"^(module\.|_orig_mod\.)+", "", name): tensor for name, tensor in weights.items()}
+    weights = {re.sub(r"^(module\.)+|_orig_mod\.", "", name): tensor for name, tensor in weights.items()}
     weights.pop("quantize.codebook_used", None)
-    settings = stored or (_settings(config) if config is not None else _settings_from_shapes(weights, path))
-    # Only LlamaGen's files have codes with no idle counts, and shapes would not betray shortcuts.
-    from_llamagen = not stored and "quantize.embedding.weight" in weights and "quantize.idle" not in weights
-    if from_llamagen and settings.setdefault("shortcuts", False):
+    head_names = [name for name in weights if name.startswith(DAR_ALIGNMENT_HEAD)]
+    head = {name.removeprefix(DAR_ALIGNMENT_HEAD): weights.pop(name) for name in head_names}
+
+    settings = stored or (_settings(config) if config is not None else settings_from_shapes(weights, path))
+    # Only other projects' files have codes with no idle counts, and shapes would not betray shortcuts.
+    foreign = "quantize.embedding.weight" in weights and "quantize.idle" not in weights
+    if foreign and not stored and "encoder.conv_in.weight" in weights and settings.setdefault("shortcuts", False):
         raise ModelError(f"{path} has LlamaGen's design, which needs model.shortcuts=false")
+    architecture = architecture_named(settings.get("architecture", "conv"))
+    try:
+        built_from = architecture.config_class(**(settings | _ONLY_FOR_TRAINING))
+    except (ModelError, TypeError) as error:
+        raise ModelError(f"the config of {path} cannot be used: {error}") from None
     with torch.random.fork_rng(devices=[]):
-        model = VisualTokenizer(TokenizerConfig(**(settings | _ONLY_FOR_TRAINING)))
-    if model.config.quantizer == "vq":  # codes trained elsewhere need no start from data
-        weights.setdefault("quantize.idle", torch.zeros(model.codebook_size, dtype=torch.long))
+        model = architecture(built_from)
+    if model.config.quantizer == "vq" and (foreign or not model.config.revive_after):
+        # These codes are trained, so fine-tuning must not start them from data.
+        weights["quantize.idle"] = torch.zeros(model.codebook_size, dtype=torch.long)
     load_exactly(model, weights, path)
-    return model.to(device, torch.float32).eval()
+    return model.float(), head
 
 
-def _read(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, Any] | None]:
+def _read(path: Path) -> tuple[Weights, Settings | None]:
     if path.name == "model.safetensors" and (path.parent / "config.json").is_file():
         path = path.parent
     if (path / "model.safetensors").is_file():
@@ -69,87 +97,74 @@ def _read(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, Any] | None]:
     content = read_safetensors(path) if path.suffix == ".safetensors" else load_inertly(path)
     if isinstance(content, Mapping):
         for weights in (content.get("ema"), content.get("model"), content):
-            if (
-                isinstance(weights, Mapping)
-                and weights
-                and all(isinstance(value, torch.Tensor) for value in weights.values())
-            ):
-                return dict(weights), _stored_settings(content.get("config"), path)
+            if _is_state_dict(weights):
+                return dict(weights), _pickled_settings(content.get("config"), path)
     raise ModelError(f"{path} has no `ema`, no `model`, and is not a state dict")
 
 
-def _read_run(folder: Path) -> tuple[dict[str, torch.Tensor], dict[str, Any] | None]:
+def _is_state_dict(value: object) -> TypeGuard[Weights]:
+    return isinstance(value, Mapping) and bool(value) and all(isinstance(v, torch.Tensor) for v in value.values())
+
+
+def _read_run(folder: Path) -> tuple[Weights, Settings | None]:
     """A run's newest checkpoint, or its export once the checkpoints are gone."""
-    found = read_checkpoint(folder, "tokenizer.")
-    if found:
-        return found[0], _settings(found[1])
+    if found := read_checkpoint(folder, "tokenizer."):
+        weights, config = found
+        known = _field_names(config["model"].get("architecture", "conv"))
+        settings = {name: value for name, value in config["model"].items() if name in known}
+        return weights, settings | {"image_size": settings.get("image_size") or config["data"]["image_size"]}
     if (folder / "export").is_dir():
         return _read(folder / "export")
     raise ModelError(f"{folder} is not an export, and has no checkpoint")
 
 
-def _stored_settings(stored: Any, path: Path) -> dict[str, Any] | None:
+def _pickled_settings(stored: Any, path: Path) -> Settings | None:
     if stored is None:
         return None
-    plain = getattr(stored, "state", None) if isinstance(stored, Inert) else stored
-    section = plain.get("model", plain) if isinstance(plain, Mapping) else None
-    if isinstance(section, Mapping) and section and set(section) <= _FIELDS:
-        return _settings(section)
-    log.warning("%s: its stored config is not one of ours, and is passed over", path)
+    plain = stored.state if isinstance(stored, Inert) else stored
+    for wrapper in ("_data", "model"):  # D-AR's Config class keeps its values in `_data`
+        plain = plain.get(wrapper, plain) if isinstance(plain, Mapping) else {}
+    if isinstance(plain, Mapping) and is_dar_config(plain):
+        return dar_settings(plain, path)
+    if isinstance(plain, Mapping) and plain and set(plain) <= _field_names("conv"):
+        return _settings(plain)
+    log.warning("%s: its stored config is neither ours nor D-AR's, and is passed over", path)
     return None
 
 
-def _settings(config: str | Path | Mapping[str, Any], children: int = 0) -> dict[str, Any]:
-    """The `model` section of a training config, or such a section alone."""
-    base: dict[str, Any] = {}
-    if not isinstance(config, Mapping):
-        shipped = Path(__file__).parents[2] / config
-        file = shipped if shipped.exists() and not Path(config).expanduser().exists() else Path(config).expanduser()
-        try:
-            values: Any = OmegaConf.to_container(OmegaConf.load(file))
-            parent = values.pop("base", None)
-        except (OSError, ValueError, TypeError, yaml.YAMLError) as error:
-            raise ModelError(f"cannot read the config {config}: {error}") from None
-        if parent and children < 20:
-            base = _settings(file.parent / parent if (file.parent / parent).exists() else parent, children + 1)
-            values.setdefault("model", {})
-        config = values
-    section = dict(config.get("model", config))  # type: ignore[union-attr]
-    if unknown := sorted(set(section) - _FIELDS):
+def _settings(config: str | Path | Mapping[str, Any]) -> Settings:
+    """From a training config, ours or D-AR's, or from its `model` section alone."""
+    values: Any = config if isinstance(config, Mapping) else _read_yaml(config)
+    if OmegaConf.is_config(values):
+        values = OmegaConf.to_container(values, resolve=True)
+    section = dict(values.get("model", values))
+    if is_dar_config(section):
+        return dar_settings(section, "the given config" if isinstance(config, Mapping) else config)
+    known = _field_names(section.get("architecture", "conv"))
+    if unknown := sorted(set(section) - known):
         raise ModelError(
-            f"unknown tokenizer settings {', '.join(unknown)}; the known ones are {', '.join(sorted(_FIELDS))}"
+            f"unknown tokenizer settings {', '.join(unknown)}; the known ones are {', '.join(sorted(known))}"
         )
-    return base | {name: list(value) if name in ("multipliers", "levels") else value for name, value in section.items()}
+    if not section.get("image_size") and "image_size" in values.get("data", {}):
+        section["image_size"] = values["data"]["image_size"]
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in section.items()}
 
 
-def _settings_from_shapes(weights: dict[str, torch.Tensor], path: Path) -> dict[str, Any]:
-    blocks = [
-        match.groups()
-        for name in weights
-        if (match := re.match(r"encoder\.conv_blocks\.(\d+)\.res\.(\d+)\.conv1\.weight", name))
-    ]
-    needed = ["encoder.conv_in.weight", "encoder.conv_out.weight", "quantize.embedding.weight"]
-    if missing := [name for name in needed if name not in weights] + ["encoder.conv_blocks.*"] * (not blocks):
-        raise ModelError(
-            f"{path} stores no config, and its shapes do not give one (missing keys: {', '.join(missing)}): "
-            "pass `config`"
-        )
-    if "quantize.idle" in weights:
-        raise ModelError(
-            f"{path} holds our weights with no config, and shapes cannot show model.shortcuts: pass `config`"
-        )
-    width, pixels = weights["encoder.conv_in.weight"].shape[:2]
-    widths = {
-        int(level): len(weights[f"encoder.conv_blocks.{level}.res.{block}.conv1.weight"]) for level, block in blocks
-    }
-    return {
-        "width": width,
-        "multipliers": [widths[level] // width for level in sorted(widths)],
-        "blocks": 1 + max(int(block) for _, block in blocks),
-        "latent_channels": len(weights["encoder.conv_out.weight"]),
-        "patch_size": round((pixels / 3) ** 0.5),
-        "attention": any(".attn." in name for name in weights),
-        "shortcuts": False,
-        "codebook_size": weights["quantize.embedding.weight"].shape[0],
-        "code_dim": weights["quantize.embedding.weight"].shape[1],
-    }
+def _read_yaml(path: str | Path, depth: int = 0) -> Any:
+    """The file's values over those of its `base`. A relative path may also name a shipped config."""
+    file, shipped = Path(path).expanduser(), Path(__file__).parents[2] / path
+    if not file.exists() and shipped.exists():
+        file = shipped
+    try:
+        values: Any = OmegaConf.to_container(OmegaConf.load(file))
+        base = values.pop("base", None)
+    except (OSError, ValueError, TypeError, yaml.YAMLError) as error:
+        raise ModelError(f"cannot read the config {path}: {error}") from None
+    if not base or depth >= _MOST_BASES:
+        return values
+    below = _read_yaml(file.parent / base if (file.parent / base).exists() else base, depth + 1)
+    return OmegaConf.to_container(OmegaConf.merge(below, values))
+
+
+def _field_names(architecture: str) -> set[str]:
+    return {item.name for item in dataclasses.fields(architecture_named(architecture).config_class)}
