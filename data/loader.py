@@ -53,7 +53,7 @@ class _Plain(Recipe):
         example = {"caption": rng.choice(captions) if train else captions[0], "label": sample.label()}
         if has_codes(sample):
             example["codes"] = read_codes(sample, rng if train else None)
-            if sample.find("image") is None:
+            if not isinstance(sample.find("image"), bytes):  # its key may still name the picture that it came from
                 return [example]
         if sample.find("image") is None and sample.find("video") is not None:
             from .media.video import FrameSampling, read_video

@@ -139,7 +139,13 @@ class GeneratorTask(Task):
         self.tokenizer, self.frechet = frozen(tokenizer), frozen(FrechetDistances(config.metrics))
         # The fingerprint is stored with the weights, so a checkpoint notices when its tokenizer has been replaced.
         self.register_buffer("trained_on", torch.tensor(list(recipe.fingerprint.encode())))
-        self.grid_is_due = False
+        self.grid_is_due, self.tokenizer_checked = False, False
+
+    def before_step(self, batch: dict[str, Any]) -> dict[str, Any]:
+        if not self.tokenizer_checked:  # by now a checkpoint has been loaded
+            self.require_own_tokenizer()
+            self.tokenizer_checked = True
+        return batch
 
     def forward(self, batch: dict[str, Any]) -> dict[str, Term]:
         codes = batch["codes"] if "codes" in batch else self.tokenizer.encode(batch["images"] / 127.5 - 1)
@@ -197,7 +203,6 @@ class GeneratorTask(Task):
     @torch.no_grad()
     def sample(self, classes: torch.Tensor) -> torch.Tensor:
         """(B,) class numbers to (B, 3, S, S) pictures in [-1, 1]."""
-        self.require_own_tokenizer()
         side, pictures = self.config.data.image_size, []
         for some in classes.split(self.config.eval.batch_size or self.config.train.micro_batch_size):
             noise = torch.randn(len(some), 3, side, side, device=some.device)
@@ -233,7 +238,7 @@ class GeneratorTask(Task):
             record["features"] = self.frechet.features(self.sample(batch["labels"]), batch["images"] / 127.5 - 1)
         if generate and self.grid_is_due:
             record["grid"], self.grid_is_due = self.sample_grid(), False
-        return self(batch), record
+        return self.forward(batch), record
 
     def summarize(self, records: list[dict[str, Any]]) -> dict[str, float]:
         return self.frechet.summarize([record["features"] for record in records])
@@ -251,6 +256,7 @@ class GeneratorTask(Task):
             "fingerprint": self.recipe.fingerprint,
             "codebook_size": self.codes,
             "grid": self.recipe.grid,
+            "image_size": self.config.data.image_size,
         }
         self.llama.save_pretrained(folder)
 
@@ -258,9 +264,11 @@ class GeneratorTask(Task):
         stored = from_pretrained(LlamaForCausalLM, path, "init_from", dtype=torch.float32)
         self.trained_on.copy_(torch.tensor(list(described(stored.config, path)["fingerprint"].encode())))
         self.require_own_tokenizer()
-        for key in ("classes", "hidden_size", "num_hidden_layers", "num_attention_heads"):
-            if getattr(stored.config, key) != getattr(self.llama.config, key, self.recipe.classes):
-                raise ModelError(f"{path} does not fit this config: it differs in its {key}")
+        if stored.config.classes != self.recipe.classes:
+            raise ModelError(f"{path} has other classes than data.classes")
+        if sizes_of(stored.config) != sizes_of(self.llama.config):
+            needed = " ".join(f"model.{key}={value}" for key, value in sizes_of(stored.config).items())
+            raise ModelError(f"{path} needs {needed}")
         self.llama.load_state_dict(stored.state_dict())
 
     def usage(self) -> str:
@@ -289,6 +297,10 @@ def save_grid(grid: torch.Tensor, path: Path) -> None:
     save_image((grid.flatten(0, 1) + 1) / 2, path, nrow=grid.shape[1], pad_value=1)
 
 
+def sizes_of(llama: LlamaConfig) -> dict[str, int]:
+    return {"layers": llama.num_hidden_layers, "width": llama.hidden_size, "heads": llama.num_attention_heads}
+
+
 def described(llama_config: Any, path: str) -> dict[str, Any]:
     if not hasattr(llama_config, "visual_tokenizer"):
         raise ModelError(f"{path} is not the export of a generator: its config names no visual tokenizer")
@@ -312,8 +324,9 @@ def build_model(config: Config, recipe: TokenRecipe) -> GeneratorTask:
 def open_export(job: Job, path: str, values: dict[str, Any], overrides: Sequence[str]) -> Trained:
     """An export lists its own classes and says where its tokenizer is, so it needs no shards."""
     stored = from_pretrained(AutoConfig, path, "the model")
-    model = values.get("model", {}) | {"tokenizer": described(stored, path)["path"]}
-    data = values.get("data", {}) | {"classes": stored.classes}
+    about = described(stored, path)
+    model = values.get("model", {}) | sizes_of(stored) | {"tokenizer": about["path"]}
+    data = values.get("data", {}) | {"classes": stored.classes, "image_size": about["image_size"]}
     trained = job.build(job.config_from(values | {"model": model, "data": data}, overrides))
     trained.model.load_export(path)
     return trained
@@ -329,6 +342,7 @@ def generate(trained: Trained, request: Request) -> str:
         if number is None:
             raise RunError(f"{word!r} is no class. The first ones are: {'; '.join(recipe.classes[:20])}")
         classes.append(number)
+    trained.model.require_own_tokenizer()
     torch.manual_seed(trained.config.seed)
     grid, output = trained.model.sample_grid(classes), request.output or Path("samples.png")
     save_grid(grid, output)

@@ -14,6 +14,7 @@ from models import ModelError, TokenizerConfig, TokenizerLoss, TokenizerMetrics,
 from models.tokenizer import quantizers
 from models.tokenizer.architectures import build_tokenizer
 from models.tokenizer.metrics import frechet_distance, psnr, ssim
+from models.tokenizer.perceptual import Inception
 from models.tokenizer.settings import GanLoss
 from tests.support import jobs
 from tests.test_run import MakesAFolder
@@ -289,6 +290,10 @@ def test_perceptual_networks_are_named_for_what_they_are(corpus, parts, tmp_path
         patch.setattr("torch_fidelity.feature_extractor_inceptionv3.load_state_dict_from_url", lambda *_, **__: {})
         patch.setattr(FeatureExtractorInceptionV3, "load_state_dict", lambda *_: None)
         torch.save(FeatureExtractorInceptionV3("x", ["2048"]).state_dict(), tmp_path / "inception.pt")
+    pixels = torch.randint(256, (1, 3, 400, 400), dtype=torch.uint8)  # shrinking shows whether a resize antialiases
+    standard = FeatureExtractorInceptionV3("x", ["2048"], str(tmp_path / "inception.pt"))(pixels)[0]
+    ours = Inception(str(tmp_path / "inception.pt")).features(pixels / 127.5 - 1)
+    assert standard.norm() > 0 and (ours - standard).norm() <= 1e-5 * standard.norm()
     common = [corpus / "shards", f"data.val=[{corpus}/val.tar]", "eval.max_samples=2", "train.steps=1"]
     row = jobs.train(
         "tokenizer",

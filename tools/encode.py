@@ -111,6 +111,9 @@ def main() -> None:
         recipe = Views(config.data, arguments.crops, arguments.zoom, arguments.flip)
         stream = job.build_stream(config, recipe, seed=0, batch_size=1, rank=ranks.rank, world_size=ranks.size)
     tokenizer, source = task.tokenizer.to(ranks.device), stream.train[0]
+    shards_read = [shard for shard in source.shards if shard.path.endswith(".tar")]
+    if any(Path(shard.path).parent.resolve() == arguments.output.resolve() for shard in shards_read):
+        raise RunError(f"{arguments.output} holds the source's own shards: choose another output folder")
     about: dict[str, Any] = {
         "tokenizer": {
             "fingerprint": tokenizer.fingerprint(),

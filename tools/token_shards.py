@@ -107,7 +107,11 @@ class TokenShards:
             return []
         if len(numbers) < len(self.labels):
             return sorted(map(str, self.labels))
-        return self.progress.class_names or [str(number) for number in range(max(numbers, default=-1) + 1)]
+        names = self.progress.class_names or []
+        if names and len(set(names)) == len(names):
+            return names
+        # Some lists of ImageNet's classes have two cranes, so they cannot serve as names.
+        return [str(number) for number in range(max(len(names), max(numbers, default=-1) + 1))]
 
     def _continue(self, overwrite: bool) -> int:
         """Takes over the progress of the last whole shard. Returns the number of the next one."""

@@ -5,6 +5,7 @@ A sample has `codes.npy`, of shape (h, w) or (views, h, w). Its `json` has the `
 """
 
 import io
+import os
 import random
 from dataclasses import dataclass, field
 from typing import Any
@@ -72,6 +73,10 @@ class TokenRecipe(Recipe):
         self.pictures = TokenizerRecipe(config, 1, tokens=grid[0] * grid[1])
         self.classes = config.class_names()
         self._numbers = {name: number for number, name in enumerate(self.classes)}
+        for source in (*config.train, *config.val):  # each sample is checked too, but this comes before any work
+            folder = os.path.expanduser(source.path) if isinstance(source.path, str) else ""
+            if os.path.isdir(folder) and (index := read_index(folder)):
+                self._require_own(folder, index.about.get("tokenizer", {}).get("fingerprint"))
 
     def examples(self, sample: Sample, rng: random.Random, train: bool) -> list[Example]:
         if not has_codes(sample):
@@ -113,6 +118,13 @@ class TokenRecipe(Recipe):
             )
         return number
 
+    def _require_own(self, origin: str, written_by: str | None) -> None:
+        if written_by not in (None, self.fingerprint):
+            raise DataError(
+                f"{origin} was written by another tokenizer ({written_by}, and this one is {self.fingerprint}): "
+                "name that tokenizer, or encode the pictures again"
+            )
+
     def _check_origin(self, sample: Sample, codes: torch.Tensor) -> None:
         """A mismatch is the whole source's, so it ends the run."""
         written_by, side = sample.row.get("json.tokenizer"), sample.row.get("json.image_size")
@@ -121,11 +133,7 @@ class TokenRecipe(Recipe):
                 f"{sample.origin} does not say which tokenizer wrote it: encode the pictures again, "
                 "or set data.trust_unmarked_shards=true if you are sure that it was this one"
             )
-        if written_by not in (None, self.fingerprint):
-            raise DataError(
-                f"{sample.origin} was written by another tokenizer ({written_by}, and this one is {self.fingerprint}): "
-                "name that tokenizer, or encode the pictures again"
-            )
+        self._require_own(sample.origin, written_by)
         if side not in (None, self.config.image_size):
             raise DataError(f"{sample.origin} was encoded at {side} px: set data.image_size={side}")
         if codes.shape != self.grid or codes.min() < 0 or codes.max() >= self.codebook_size:

@@ -85,6 +85,29 @@ def read_tokenizer(path: Path, config: str | Path | Mapping[str, Any] | None) ->
     return model.float(), head
 
 
+def shapes_of(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in weights.items()}
+
+
+def overrides_to_fit(ours: VisualTokenizer, stored: VisualTokenizer) -> list[str]:
+    """The `model.KEY=VALUE` without which `ours` could not take the weights of `stored`, or would misread them."""
+    have, need = ours.unshaped_settings(), stored.unshaped_settings()
+    if shapes_of(ours.state_dict()) != shapes_of(stored.state_dict()):
+        have, need = _flat_settings(ours.config), _flat_settings(stored.config)
+    return [f"model.{key}={value}".replace(" ", "") for key, value in need.items() if have.get(key) != value]
+
+
+def _flat_settings(config: TokenizerConfig) -> Settings:
+    """Those that shape the network, with keys such as `dar.tokens`."""
+    flat = {}
+    for name, value in dataclasses.asdict(config).items():
+        if isinstance(value, dict):
+            flat |= {f"{name}.{key}": inner for key, inner in value.items()}
+        elif name not in (*_ONLY_FOR_TRAINING, "revive_after", "image_size"):
+            flat[name] = value
+    return flat
+
+
 def _read(path: Path) -> tuple[Weights, Settings | None]:
     if path.name == "model.safetensors" and (path.parent / "config.json").is_file():
         path = path.parent

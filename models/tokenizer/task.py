@@ -18,7 +18,7 @@ from .network import Latents, Reconstruction
 from .perceptual import perceptual_network
 from .perturbation import perturb
 from .settings import TokenizerConfig, TokenizerLoss, TokenizerMetrics
-from .storage import read_tokenizer, save_visual_tokenizer, stored_config
+from .storage import overrides_to_fit, read_tokenizer, save_visual_tokenizer, shapes_of, stored_config
 
 log = logging.getLogger("triptych")
 
@@ -178,14 +178,11 @@ class TokenizerTask(Task):
 
     def load_export(self, path: str) -> None:
         loaded, head = read_tokenizer(Path(path).expanduser(), dataclasses.asdict(self.tokenizer.config))
-        ours = self.tokenizer.unshaped_settings()
-        needed = [f"model.{key}={value}" for key, value in loaded.unshaped_settings().items() if ours.get(key) != value]
-        if needed:
+        if needed := overrides_to_fit(self.tokenizer, loaded):
             raise ModelError(f"{path} needs {' '.join(needed)}")
         load_exactly(self.tokenizer, loaded.state_dict(), path)
         if self.alignment:
-            shapes = {name: tensor.shape for name, tensor in self.alignment.layers.state_dict().items()}
-            if shapes == {name: tensor.shape for name, tensor in head.items()}:
+            if shapes_of(self.alignment.layers.state_dict()) == shapes_of(head):
                 self.alignment.layers.load_state_dict(head)
             else:
                 log.info("%s has no alignment head of this shape, so a new one is trained", path)
