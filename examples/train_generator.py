@@ -11,6 +11,7 @@ import math
 import os
 import subprocess
 import sys
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -129,6 +130,7 @@ def build_llama(config: GeneratorConfig, codes: int, classes: int, length: int) 
 
 class GeneratorTask(Task):
     trained_on: torch.Tensor
+    class_checksum: torch.Tensor
 
     def __init__(self, config: Config, recipe: TokenRecipe, tokenizer: VisualTokenizer) -> None:
         super().__init__()
@@ -137,14 +139,15 @@ class GeneratorTask(Task):
         self.null_class = len(recipe.classes)
         self.llama = build_llama(config.model, self.codes, len(recipe.classes), self.length)
         self.tokenizer, self.frechet = frozen(tokenizer), frozen(FrechetDistances(config.metrics))
-        # The fingerprint is stored with the weights, so a checkpoint notices when its tokenizer has been replaced.
+        # These are stored with the weights, so a checkpoint notices when its tokenizer or classes have been replaced.
         self.register_buffer("trained_on", torch.tensor(list(recipe.fingerprint.encode())))
-        self.grid_is_due, self.tokenizer_checked = False, False
+        self.register_buffer("class_checksum", torch.tensor(checksum(recipe.classes)))
+        self.grid_is_due, self.vocabulary_checked = False, False
 
     def before_step(self, batch: dict[str, Any]) -> dict[str, Any]:
-        if not self.tokenizer_checked:  # by now a checkpoint has been loaded
-            self.require_own_tokenizer()
-            self.tokenizer_checked = True
+        if not self.vocabulary_checked:  # by now a checkpoint has been loaded
+            self.require_own_vocabulary()
+            self.vocabulary_checked = True
         return batch
 
     def forward(self, batch: dict[str, Any]) -> dict[str, Term]:
@@ -216,12 +219,14 @@ class GeneratorTask(Task):
         numbers = torch.tensor(classes or [row * count // rows for row in range(rows)], device=self.trained_on.device)
         return self.sample(numbers.repeat_interleave(settings.grid_samples)).unflatten(0, (len(numbers), -1)).cpu()
 
-    def require_own_tokenizer(self) -> None:
+    def require_own_vocabulary(self) -> None:
         if (trained_on := bytes(self.trained_on.tolist()).decode()) != self.recipe.fingerprint:
             raise ModelError(
                 f"this generator was trained on the codes of another tokenizer ({trained_on}) "
                 f"than model.tokenizer={self.config.model.tokenizer} ({self.recipe.fingerprint})"
             )
+        if self.class_checksum != checksum(self.recipe.classes):
+            raise ModelError("this generator was trained on other classes, or another order, than data.classes gives")
 
     # Validation
 
@@ -249,7 +254,7 @@ class GeneratorTask(Task):
     # The export
 
     def export(self, folder: Path) -> None:
-        self.require_own_tokenizer()
+        self.require_own_vocabulary()
         self.llama.config.classes = self.recipe.classes
         self.llama.config.visual_tokenizer = {
             "path": str(Path(self.config.model.tokenizer).expanduser().absolute()),
@@ -263,9 +268,8 @@ class GeneratorTask(Task):
     def load_export(self, path: str) -> None:
         stored = from_pretrained(LlamaForCausalLM, path, "init_from", dtype=torch.float32)
         self.trained_on.copy_(torch.tensor(list(described(stored.config, path)["fingerprint"].encode())))
-        self.require_own_tokenizer()
-        if stored.config.classes != self.recipe.classes:
-            raise ModelError(f"{path} has other classes than data.classes")
+        self.class_checksum.fill_(checksum(stored.config.classes))
+        self.require_own_vocabulary()
         if sizes_of(stored.config) != sizes_of(self.llama.config):
             needed = " ".join(f"model.{key}={value}" for key, value in sizes_of(stored.config).items())
             raise ModelError(f"{path} needs {needed}")
@@ -295,6 +299,10 @@ def save_grid(grid: torch.Tensor, path: Path) -> None:
     """One row a class."""
     path.parent.mkdir(parents=True, exist_ok=True)
     save_image((grid.flatten(0, 1) + 1) / 2, path, nrow=grid.shape[1], pad_value=1)
+
+
+def checksum(classes: list[str]) -> int:
+    return zlib.crc32("\n".join(classes).encode())
 
 
 def sizes_of(llama: LlamaConfig) -> dict[str, int]:
@@ -342,7 +350,7 @@ def generate(trained: Trained, request: Request) -> str:
         if number is None:
             raise RunError(f"{word!r} is no class. The first ones are: {'; '.join(recipe.classes[:20])}")
         classes.append(number)
-    trained.model.require_own_tokenizer()
+    trained.model.require_own_vocabulary()
     torch.manual_seed(trained.config.seed)
     grid, output = trained.model.sample_grid(classes), request.output or Path("samples.png")
     save_grid(grid, output)

@@ -180,8 +180,19 @@ def test_codes_of_another_tokenizer_are_refused_wherever_they_come_from(run, fol
             )
         )
     for model in (run, run / "export"):
+        with pytest.raises(ModelError, match="other classes, or another order"):
+            jobs.run("tools.generate", model, "data.classes=[bee, ant, cat]", "--output", tmp_path / "no.png", *JOB)
         with pytest.raises(ModelError, match="trained on the codes of another tokenizer"):
-            jobs.run("tools.generate", model, other, "data.train=[]", "--output", tmp_path / "no.png", *JOB)
+            jobs.run(
+                "tools.generate",
+                model,
+                other,
+                "data.train=[]",
+                "data.classes=[ant, bee, cat]",
+                "--output",
+                tmp_path / "no.png",
+                *JOB,
+            )
 
 
 def test_shards_that_name_no_tokenizer_need_the_user_s_word(folder, tmp_path):

@@ -5,7 +5,6 @@ prepare: {tokenizer: configs/tokenizer/demo.yaml, pictures: demo://drawings/trai
 data:
   train: [{path: datasets/drawings-tokens, name: drawings}]
   val: [{path: demo://drawings/val, name: drawings}]
-  classes: ${data.train.0.path}
   image_size: 64
   num_workers: 0
 model: {tokenizer: runs/tokenizer_demo, layers: 2, width: 96, heads: 3, dropout: 0}

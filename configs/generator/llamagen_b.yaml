@@ -4,7 +4,6 @@ task: generator
 data:
   train: [{path: datasets/imagenet-tokens}]
   val: [{path: datasets/imagenet/val}]  # pictures, not tokens: the FID compares a sample with each of them
-  classes: ${data.train.0.path}
   image_size: 256
   num_workers: 2
 model: {tokenizer: runs/tokenizer_vq16, layers: 12, width: 768, heads: 12, dropout: 0.1, class_dropout: 0.1}

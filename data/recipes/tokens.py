@@ -44,18 +44,28 @@ def read_codes(sample: Sample, rng: random.Random | None = None) -> torch.Tensor
 @dataclass
 class TokenData(TokenizerData):
     # How many classes the labels number from 0, or their names, or a folder of token shards, whose index lists them.
-    classes: Positive | list[str] | str = 1000
+    # Null: the folder of the first training source.
+    classes: Positive | list[str] | str | None = field(default=None, metadata=EDITABLE)
     # Accept shards that do not say which tokenizer wrote them.
     trust_unmarked_shards: bool = field(default=False, metadata=EDITABLE)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.classes is None and self.train and isinstance(self.train[0].path, str):
+            self.classes = self.train[0].path  # recorded, since a tool may replace the sources
 
     def class_names(self) -> list[str]:
         if isinstance(self.classes, int):
             return [str(number) for number in range(self.classes)]
         names = self.classes
         if isinstance(names, str):
-            index = read_index(localise(names), self.limits.network_tries)
+            folder = localise(names)
+            index = None if os.path.isfile(folder) else read_index(folder, self.limits.network_tries)
             if not index or not index.about.get("classes"):
-                raise DataError(f"data.classes: {names} is not a folder of labelled token shards from tools.encode")
+                raise DataError(
+                    f"{names} is not a folder of labelled token shards: write them with tools.encode, "
+                    "or set data.classes to the number or the names of the classes"
+                )
             names = index.about["classes"]
         if not names or len(set(names)) < len(names):
             raise DataError("data.classes must name at least one class, and each only once")

@@ -1,6 +1,7 @@
 """The smallest tokenizers, and labelled pictures for them."""
 
 import torch
+import torch.nn.functional as F
 
 from models import TokenizerConfig
 from models.tokenizer.architectures import build_tokenizer
@@ -32,7 +33,13 @@ def write_tokenizer(folder, architecture="conv", seed=0):
     """An export with random weights."""
     torch.manual_seed(seed)
     folder.mkdir(parents=True)
-    save_visual_tokenizer(scrambled(build_tokenizer(small_config(architecture))), folder)
+    sizes = {"dar": DAR_SIZES | {"shortcuts": True}} if architecture == "dar" else {}
+    network = build_tokenizer(small_config(architecture, **sizes))
+    latents = network.latents(F.interpolate(torch.rand(8, 3, 4, 4) * 2 - 1, (16, 16), mode="bicubic")).continuous
+    codebook = latents.movedim(1, -1).flatten(0, 2)[:32].detach()  # from data, so that pictures differ in their codes
+    scrambled(network.diff_decoder if architecture == "dar" else network.decoder)
+    network.quantize.embedding.weight.data = codebook
+    save_visual_tokenizer(network, folder)
     return folder
 
 
