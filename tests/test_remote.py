@@ -6,15 +6,15 @@ import sys
 
 import pytest
 
-from data import DataError, errors, make_loader
+from data import DataError, Stream, errors, make_loader
 from data.media.video import FrameSampling, read_video
 from data.sample import Sample
 from data.settings import Limits
-from data.sources import remote
+from data.sources import remote, retries
 from tests.support import files, jobs
 from tests.support.hub import Hub
 from tests.support.server import serve
-from tests.support.streams import config_of, keys_of, read
+from tests.support.streams import Keys, config_of, keys_of, read
 from training import config
 
 KEYS = [key for key, _ in files.captioned(75)]
@@ -89,7 +89,7 @@ def test_a_hub_dataset_defaults_to_train_is_pinned_and_explains_gating(tmp_path)
     program = f"""
 import json, pathlib
 from data import DataError
-from tests.support.streams import config_of, keys_of, read
+from tests.support.streams import Keys, config_of, keys_of, read
 config = config_of("datasets://owner/open", num_workers=2)
 first, state = read(config, 2)
 pathlib.Path({str(tmp_path / "main")!r}).write_text("b" * 40)
@@ -134,3 +134,49 @@ def test_a_long_wait_for_a_remote_video_is_not_a_timeout(corpus):
     with serve(corpus, [429] * 8) as server:
         sample = Sample("", {}, "", server.url)
         assert len(read_video("clip.mp4", sample, FrameSampling(2), Limits(video_seconds=2.5)).frames) == 2
+
+
+def web_page(handler, content):
+    handler.answer(200, b"<!DOCTYPE html><p>Please try again later</p>", {"Content-Type": "text/html"})
+
+
+def cut_at_a_line_end(handler, content):
+    handler.answer(200, content[: content.index(b"\n", len(content) // 2) + 1], {"Content-Length": None})
+
+
+def shorter_file(handler, content):
+    handler.answer(200, content[: content.index(b"\n", len(content) // 2) + 1])
+
+
+@pytest.mark.parametrize("fault", [web_page, cut_at_a_line_end, shorter_file])
+@pytest.mark.parametrize("name", ["rows.tar", "rows.jsonl"])
+def test_a_reply_that_is_not_the_file_is_a_passing_fault(tmp_path, name, fault):
+    files.write_tar(tmp_path / "rows.tar", [(key, {"txt": b"a line\n"}) for key in KEYS])
+    files.write_jsonl(tmp_path / "rows.jsonl", [{"id": key, "caption": "x"} for key in KEYS])
+    with serve(tmp_path) as server:
+        stream = Stream(config_of(f"datasets://{server.url}/{name}"), Keys(), seed=0, batch_size=1)
+        server.faults = iter([fault, fault])
+        assert keys_of(stream.one_pass(stream.train, 8)) == KEYS
+        server.faults = itertools.repeat(fault)
+        with pytest.raises(DataError, match="after 10 tries"):
+            list(stream.one_pass(stream.train, 8))
+
+
+@pytest.mark.parametrize("headers", [{"RateLimit": '"resolvers";r=0;t=280'}, {}])
+def test_the_waits_outlast_a_rate_limit_of_five_minutes(corpus, monkeypatch, headers):
+    def limited(handler, content):
+        return handler.answer(200, content) if sum(waits) > 280 else handler.answer(429, headers=headers)
+
+    monkeypatch.setattr(retries, "wait", (waits := []).append)
+    with serve(corpus, itertools.repeat(limited)) as server, remote.RemoteFile(f"{server.url}/val.tar", 3) as file:
+        assert file.readall() == (corpus / "val.tar").read_bytes()
+    assert waits == [281] or not headers
+
+
+def test_a_download_in_a_worker_shows_as_activity(corpus):
+    with serve(corpus) as server:
+        stream = Stream(config_of(f"{server.url}/val.tar", lanes=1, num_workers=1), Keys(), seed=0, batch_size=1)
+        before = stream.activity()
+        assert "micro-batch 0 of lane 0" in stream.waiting_for()
+        next(stream.batches())
+    assert stream.activity() != before

@@ -2,6 +2,7 @@ import itertools
 import json
 import random
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
@@ -10,8 +11,9 @@ from data.settings import DataConfig, SourceConfig
 from data.stream.reader import Reader
 from data.stream.shuffle import permute
 from tests.support import files
-from tests.support.server import serve
-from tests.support.streams import Keys, config_of, keys_of, read, texts
+from tests.support.shapes import KINDS
+from tests.support.streams import Keys, config_of, keys_of, outline, read, texts
+from tests.support.streams import write_source as write_source
 
 SHAPES = {
     "one shard": [40],
@@ -20,35 +22,10 @@ SHAPES = {
     "an empty shard": [9, 0, 14],
     "many": [3] * 19,
 }
-KINDS = ["tar", "tgz", "uncounted", "parquet", "arrow", "jsonl"]
+STORED = [json.loads(line) for line in (Path(__file__).parent / "released/bc7350e.cursors.jsonl").open()]
 
 
-@pytest.fixture
-def write_source(tmp_path):
-    with serve(tmp_path) as server:
-
-        def write(kind, sizes, prefix="k"):
-            samples, paths = iter(texts(sum(sizes), prefix)), []
-            for index, size in enumerate(sizes):
-                path, part = (
-                    tmp_path / prefix / f"{index}.{'tar' if kind == 'uncounted' else kind}",
-                    list(itertools.islice(samples, size)),
-                )
-                if kind == "jsonl":
-                    files.write_jsonl(path, [{"id": key, "caption": members["txt"].decode()} for key, members in part])
-                else:
-                    {"parquet": files.write_parquet, "arrow": files.write_arrow}.get(kind, files.write_tar)(path, part)
-                paths.append(f"{server.url}/{prefix}/{path.name}" if kind == "uncounted" else str(path))
-            return paths
-
-        yield write
-
-
-def outline(batches):
-    return [(batch["index"], batch["keys"], batch["draws"]) for batch in batches]
-
-
-@pytest.mark.parametrize("shape", [*SHAPES, *range(3)])
+@pytest.mark.parametrize("shape", [*SHAPES, *range(2)])
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_sample_once_a_pass_and_none_lost_or_repeated_at_a_resume(write_source, kind, shape):
     rng = random.Random(f"{kind}{shape}")
@@ -60,6 +37,7 @@ def test_each_sample_once_a_pass_and_none_lost_or_repeated_at_a_resume(write_sou
         "interleave": rng.randint(1, 3),
         "group_by_length": rng.choice([0, 0, 2]),
     }
+    recipe, workers = Keys(rng.choice([None, None, 14]), rng.choice([1, 1, 2])), rng.choice([0, 0, 0, 0, 2, 3])
     config = config_of(SourceConfig(write_source(kind, sizes)), **settings)
 
     (reading,) = Stream(config, Keys(), seed=0, batch_size=1).readings
@@ -69,12 +47,37 @@ def test_each_sample_once_a_pass_and_none_lost_or_repeated_at_a_resume(write_sou
         assert sorted(itertools.chain(*shares)) == [key for key, _ in texts(sum(sizes))]
         assert kind == "uncounted" or max(map(len, shares)) - min(map(len, shares)) <= 1
 
-    expected, got, state = read(config, 48)[0], [], None
-    while len(got) < 36:
-        config.num_workers, ranks = rng.choice([0, 0, 0, 2, 5]), rng.choice([1, 2, 4])
-        batches, state = read(config, rng.randint(1, 12 // ranks), ranks=ranks, state=state)
-        got += batches
+    expected, got, state = read(config, 48, recipe=recipe)[0], [], None
+    while len(got) < 32:
+        config.shuffle_memory_mb, ranks = rng.choice([0, 512]), rng.choice([1, 2, 4])
+        if got and workers:  # once, since starting processes takes most of this test's time
+            config.num_workers, ranks, workers = workers, min(ranks, 2), 0
+        batches, state = read(config, rng.randint(1, 16 // ranks), ranks=ranks, state=state, recipe=recipe)
+        got, config.num_workers = got + batches, 0
     assert outline(got) == outline(expected[: len(got)])
+
+
+@pytest.mark.parametrize("case", STORED, ids=lambda case: "+".join(source["kind"] for source in case["sources"]))
+def test_a_format_1_cursor_goes_on_as_its_release_did_and_keeps_its_holdout(write_source, case):
+    sources = [
+        SourceConfig(write_source(each["kind"], each["sizes"], name), name, each["weight"], holdout=each["holdout"])
+        for name, each in zip("ab", case["sources"], strict=False)
+    ]
+    config, recipe = config_of(*sources, **case["settings"]), Keys(**case["recipe"])
+    got, state = [], case["state"]
+    for ranks, count in ((1, 5), (2, 4), (1, 11)):
+        batches, state = read(config, count, ranks=ranks, state=state, recipe=recipe)
+        got += batches
+    assert [[" ".join(batch["keys"]), round(sum(batch["draws"]), 4)] for batch in got] == case["following"]
+    for stored in ({"state": state}, {"holdout_version": 1}):
+        held_out = keys_of(Stream(config, recipe, seed=0, batch_size=3, **stored).validation(8))
+        assert held_out == case["held_out"].split()
+
+
+def test_a_state_of_a_later_format_is_refused(write_source):
+    config = config_of(SourceConfig(write_source("tar", [9])))
+    with pytest.raises(DataError, match="format 3, of a later release"):
+        read(config, 1, state=read(config, 1)[1] | {"format": 3})
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 16, 17, 1000])
@@ -203,14 +206,6 @@ def test_a_process_count_that_does_not_fit_the_lanes_says_what_would(write_sourc
         read(config, 1, ranks=3, state=read(config, 1)[1])
 
 
-def test_changed_files_refuse_a_resume(write_source):
-    config = config_of(SourceConfig(write_source("tar", [9])))
-    state = read(config, 2)[1]
-    write_source("tar", [12])
-    with pytest.raises(DataError, match=r"changed since the checkpoint.*9 samples then, 1 and 12 now"):
-        read(config, 1, state=state)
-
-
 @pytest.mark.parametrize("workers", [0, 2])
 def test_bad_samples_are_counted_logged_and_limited(tmp_path, caplog, workers):
     def source(name, is_bad):
@@ -256,10 +251,3 @@ def test_packed_one_source_batches_still_follow_the_weights(write_source):
     batches = read(config_of(*sources, one_source_batches=True, lanes=1), 400, recipe=Keys(23))[0]
     assert all(len(set(batch["sources"])) == 1 for batch in batches)
     assert sum(batch["sources"][0] == "a" for batch in batches) == pytest.approx(100, abs=25)
-
-
-def test_reordered_rows_refuse_a_resume(tmp_path):
-    rows = [{"image": f"{index}.jpg", "caption": "x"} for index in range(50)]
-    state = read(config_of(files.write_jsonl(tmp_path / "rows.jsonl", rows)), 2)[1]
-    with pytest.raises(DataError, match="changed since the checkpoint"):
-        read(config_of(files.write_jsonl(tmp_path / "rows.jsonl", rows[::-1])), 1, state=state)

@@ -26,6 +26,7 @@ class DataFile:
         self.path, self.tries, self.known = path, tries, Known(size)
         self.is_remote = is_url(path)
         self.copy: str | None = None  # a download, which is read in its place
+        self._size_on_disk: int | None = None
         self._head: str | None = None
         self._gzipped: bool | None = None
 
@@ -84,6 +85,14 @@ class DataFile:
         if self.is_remote and not self.copy:
             return io.BufferedReader(RemoteFile(self.path, self.tries, start, stop, self.known), 1 << 16)
         file = open(self.copy or self.path, "rb")  # noqa: SIM115
+        size = os.fstat(file.fileno()).st_size
+        if self._size_on_disk not in (None, size):
+            file.close()
+            raise DataError(
+                f"{self.path} was changed while the run was reading it. "
+                "Restore it, or launch again to see how to go on with the new file"
+            )
+        self._size_on_disk = size
         file.seek(start)
         return file
 

@@ -1,6 +1,7 @@
 """A remote file that survives a bad network: it waits, reconnects and goes on from the byte where it stopped."""
 
 import base64
+import functools
 import io
 import re
 import urllib.error
@@ -154,7 +155,7 @@ class RemoteFile(io.RawIOBase):
         if self._position or end:
             request.add_header("Range", f"bytes={self._position}-{end - 1 if end else ''}")
         try:
-            self._body = urllib.request.build_opener(_Redirects).open(request, timeout=_TIMEOUT)
+            self._body = _opener().open(request, timeout=_TIMEOUT)
         except urllib.error.HTTPError as error:
             if error.status != 416:
                 raise
@@ -221,6 +222,12 @@ def _request_for(url: str) -> urllib.request.Request:
         secret = urllib.parse.unquote(f"{parts.username}:{parts.password or ''}")
         request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(secret.encode()).decode()}")
     return request
+
+
+@functools.cache
+def _opener() -> urllib.request.OpenerDirector:
+    """Building one loads every trusted certificate, which takes longer than most requests."""
+    return urllib.request.build_opener(_Redirects)
 
 
 class _Redirects(urllib.request.HTTPRedirectHandler):

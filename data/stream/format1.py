@@ -33,7 +33,7 @@ def upgrade(state: dict[str, Any], batch_size: int) -> dict[str, Any]:
         ]
         cursors[lane] = {"tallies": {}} | kept | {"waiting": waiting, "ahead": ahead, "rows": rows}
     order = {"version": 1, "deal": 1, "whole_passes": False}
-    return state | {"order": order, "slots": state["next"] * batch_size, "cursors": cursors}
+    return state | {"order": order, "holdout_version": 1, "slots": state["next"] * batch_size, "cursors": cursors}
 
 
 def digest(source: Source) -> str:

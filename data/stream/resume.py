@@ -35,8 +35,6 @@ def open_role(role: str, config: DataConfig, cache: Cache, state: State | None) 
         changes.match_counts(source, identity)
         source.name = source.config.name or identity.get("name", source.name)  # a moved folder keeps its metrics
     for source in sources:
-        if state:
-            source.holdout_version = state["order"]["version"]
         source.identity = changes.identity_of(source, cache)
     return sources
 

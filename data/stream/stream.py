@@ -44,8 +44,12 @@ class Stream:
     def __init__(
         self, config: DataConfig, recipe: Recipe, *, seed: int, batch_size: int,
         rank: int = 0, world_size: int = 1, state: dict[str, Any] | None = None, probe: bool = True,
+        holdout_version: int = Source.holdout_version,
     ) -> None:  # fmt: skip
-        """Opens the sources and tries the recipe on each. `state` is a checkpoint's, from any number of ranks."""
+        """Opens the sources and tries the recipe on each. `state` is a checkpoint's, from any number of ranks.
+
+        `holdout_version` is for a tool that has no state, and wants the held-out rows of a stored run.
+        """
         self.config, self.recipe, self.seed, self.batch_size = config, recipe, seed, batch_size
         self.rank, self.world_size, self.workers = rank, world_size, config.num_workers
         state = resume.in_current_format(state, batch_size) if state else None
@@ -53,12 +57,15 @@ class Stream:
         _check_lanes(self.lanes, world_size)
         self.next_index: int = state["next"] if state else 0
         self.slots: int = state["slots"] if state else 0  # see epochs.py
+        self.holdout_version: int = state["holdout_version"] if state else holdout_version
         self.cache = Cache(config.cache_dir)
         self.findings: dict[Source, Findings] = {}
         with self._sharing():
             self.train = resume.open_role("train", config, self.cache, state)
             self.val = resume.open_role("val", config, self.cache, state)
             order, cursors = resume.position(state, self.train, self.val, config) if state else (None, {})
+        for source in self.train:
+            source.holdout_version = self.holdout_version
         if probe:
             self.probe()
         self.order: Order = order or choose_order(
@@ -79,6 +86,9 @@ class Stream:
         """Fail now, before any model loads, if a source gives nothing."""
         with self._sharing():
             self.findings = {source: probe(source, self.recipe, self.config) for source in self.train + self.val}
+        for findings in self.findings.values() if self.rank == 0 else ():
+            for warning in findings.warnings:
+                log.warning("%s", warning)
 
     def batches(self, pin_memory: bool = False) -> Generator[Batch, None, None]:
         """This rank's micro-batches, from the next unconsumed one on."""
@@ -119,6 +129,7 @@ class Stream:
             "lanes": self.lanes,
             "next": self.next_index,
             "slots": self.slots,
+            "holdout_version": self.holdout_version,
             "order": dataclasses.asdict(self.order),
             "sources": {"train": [s.identity for s in self.train], "val": [s.identity for s in self.val]},
             "cursors": {str(lane): cursor for lane, cursor in self.cursors.items()},

@@ -27,7 +27,7 @@ def describe(stream: "Stream", samples: int) -> str:
 
 
 def warnings(stream: "Stream") -> list[str]:
-    found = [line for findings in stream.findings.values() for line in findings.warnings]
+    found = []
     for source in stream.train:
         if source.size is None:
             found.append(

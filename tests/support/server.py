@@ -14,8 +14,10 @@ class Handler(BaseHTTPRequestHandler):
     def answer(self, status, body=b"", headers=(), sent=None):
         self.send_response(status)
         for name, value in {"Content-Length": len(body), **dict(headers)}.items():
-            self.send_header(name, str(value))
+            if value is not None:
+                self.send_header(name, str(value))
         self.end_headers()
+        self.server.replies.append((self.path, len(body)))
         try:
             self.wfile.write(b"" if self.command == "HEAD" else body[:sent])
         except ConnectionError:
@@ -28,6 +30,8 @@ class Handler(BaseHTTPRequestHandler):
         asked = self.headers.get("Range", "bytes=0-").removeprefix("bytes=").split("-")
         server.requests.append((time.monotonic(), int(asked[0]), self.headers))
         fault = next(server.faults, None)
+        if callable(fault):
+            return fault(self, path.read_bytes())
         if fault in (429, 503):
             return self.answer(fault, headers={"Retry-After": "0.4"} if fault == 429 else {})
         data = path.read_bytes()
@@ -43,9 +47,12 @@ class Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def serve(folder, faults=(), ranges=True, handler=Handler):
-    """A fault is a status (429, 503), None, or the number of bytes after which the connection drops."""
+    """A fault is a status (429, 503), None, the number of bytes after which the connection drops, or a function that
+    answers in the handler's place. `replies` has the path and length of each reply.
+    """
     server = ThreadingHTTPServer(("127.0.0.1", 0), handler)
     server.folder, server.faults, server.ranges, server.requests = folder, iter(faults), ranges, []
+    server.replies = []
     server.url = f"http://127.0.0.1:{server.server_port}"
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     try:

@@ -2,16 +2,23 @@
 
 import itertools
 import json
+import math
 from contextlib import closing
+from functools import partial
+
+import pytest
 
 from data import BadSample, Stream
 from data.recipes.base import Recipe
 from data.settings import DataConfig, SourceConfig
+from tests.support.server import serve
+from tests.support.shapes import texts as texts
+from tests.support.shapes import write_shards
 
 
 class Keys(Recipe):
     def __init__(self, token_budget=None, copies=1):
-        self.token_budget, self.copies = token_budget, copies
+        self.token_budget, self.copies, self.one_example_a_sample = token_budget, copies, copies == 1
 
     def examples(self, sample, rng, train):
         text = sample.captions()[0]
@@ -37,17 +44,34 @@ def read(config, count, *, ranks=1, batch_size=3, state=None, recipe=None, seed=
     """`count` micro-batches from each rank, in stream order, and the state that a checkpoint would hold."""
     batches, states = [], []
     for rank in range(ranks):
-        stream = Stream(
-            config, recipe or Keys(), seed=seed, batch_size=batch_size, rank=rank, world_size=ranks, state=state
-        )
+        place = {"rank": rank, "world_size": ranks, "state": state, "probe": rank == 0 and state is None}
+        stream = Stream(config, recipe or Keys(), seed=seed, batch_size=batch_size, **place)
         with closing(stream.batches()) as source:
             batches += itertools.islice(source, count)
         states.append(stream.state())
     return sorted(batches, key=lambda batch: batch["index"]), json.loads(json.dumps(Stream.merge(states)))
 
 
-def texts(count, prefix="k"):
-    return [(f"{prefix}{index:04d}", {"txt": b"x" * (1 + index * 7 % 11)}) for index in range(count)]
+def read_epochs(config, epochs, *, batch_size=3, step=1, state=None, recipe=None):
+    """The micro-batches of a run of `epochs`, and the run's length in steps as it was judged before each step."""
+    stream = Stream(config, recipe or Keys(), seed=0, batch_size=batch_size, state=state)
+    batches, lengths = [], []
+    with closing(stream.batches()) as source:
+        while left := stream.batches_left(epochs):
+            lengths.append(len(lengths) + math.ceil(left / step))
+            batches += itertools.islice(source, step)
+    return batches, lengths
+
+
+def outline(batches):
+    return [(batch["index"], batch["keys"], batch["draws"]) for batch in batches]
+
+
+@pytest.fixture
+def write_source(tmp_path):
+    """Call it with one of `shapes.KINDS` and the size of each file."""
+    with serve(tmp_path) as server:
+        yield partial(write_shards, tmp_path, server.url)
 
 
 def keys_of(batches):
