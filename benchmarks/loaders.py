@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import simplejpeg
 import torch
 import webdataset
 from PIL import Image
@@ -178,16 +179,25 @@ def _against_webdataset(inputs: Inputs, name: str, pictures: list[tuple[bytes, s
         (patches - normalised(batch["media"][0]["pixel_values"], _HALF, 2)).abs().max() <= 2.01 / 127.5, "pixels"
     )  # a grey level a resize pass
     batches = stream.batches()
-    _time(
-        {"webdataset and PIL": usual, "ours": lambda: itertools.islice(batches, len(pictures) // _BATCH or 1)},
-        len(pictures),
-        inputs.rounds,
-    )
+    sides = {"webdataset and PIL": usual, "ours": lambda: itertools.islice(batches, len(pictures) // _BATCH or 1)}
+    bare = {
+        "Pillow": lambda: (Image.open(io.BytesIO(data)).load() for data, _ in pictures),
+        "simplejpeg": lambda: (simplejpeg.decode_jpeg(data) for data, _ in pictures),
+    }
+    seconds = _seconds(sides | bare, inputs.rounds)
+    report({name: seconds[name] for name in sides}, len(pictures))
+    for name in bare:
+        rate, share = len(pictures) / seconds[name], seconds[name] / seconds["ours"]
+        print(f"  {'bare decoding, ' + name:<31}{rate:9.1f} samples/s   ours is {share:.0%} of it")
 
 
 def _time(sides: dict[str, Any], count: int, rounds: int) -> None:
+    report(_seconds(sides, rounds), count)
+
+
+def _seconds(sides: dict[str, Any], rounds: int) -> dict[str, float]:
     def drain(side: Callable[[], Iterator[Any]]) -> Callable[[], int]:
         return lambda: sum(1 for _ in side())
 
     with one_thread():
-        report(interleave({name: drain(side) for name, side in sides.items()}, rounds), count)
+        return interleave({name: drain(side) for name, side in sides.items()}, rounds)

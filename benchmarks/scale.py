@@ -113,7 +113,7 @@ def _open(path: Path, state: dict[str, Any] | None = None) -> Stream:
 
 
 def _after(state: dict[str, Any], samples: int) -> dict[str, Any]:
-    cursor = {"readers": [(0, 0, samples // _LANES, None)]}
+    cursor = {"readers": [(0, 0, samples // _LANES, None)], "tallies": {}}
     return state | {"next": samples // _BATCH, "cursors": dict.fromkeys(map(str, range(_LANES)), cursor)}
 
 

@@ -18,7 +18,7 @@ from .shuffle import permute, seeded
 from .skips import too_many_skips
 
 _PROBED = 32  # samples of each source
-_FIRST_REQUEST = 512  # samples, which is what the report on fields reads
+_LOCAL_ROWS, _REMOTE_ROWS = 512, 64  # that the report on fields looks at
 _ENOUGH_BUDGETS, _FEWEST_MEASURED = 8, 4  # long samples are slow to decode, and few of them tell enough
 
 
@@ -64,7 +64,8 @@ def _probe(source: Source, recipe: Recipe, config: DataConfig) -> Findings:
         first = list(itertools.islice(samples, _PROBED))
         if not first:
             raise DataError(f"source {source.name} ({source.config.path}) has no samples")
-        report = probe_fields(recipe, source.name, source.config, itertools.chain(first, samples))
+        rows = _REMOTE_ROWS if source.is_remote else _LOCAL_ROWS
+        report = probe_fields(recipe, source.name, source.config, itertools.chain(first, samples), rows=rows)
     skips: list[Skip] = []
     with closing(_spread(source)) as samples:
         for sample in itertools.chain(first, itertools.islice(samples, _PROBED, None)):
@@ -87,6 +88,8 @@ def _spread(source: Source) -> Generator[Sample, None, None]:
     if source.seekable:
         size = source.size or 0
         yield from (source.get(permute(index, size, 0)) for index in range(size))
+    elif source.is_remote:
+        yield from source.first(_REMOTE_ROWS)
+        yield from itertools.islice(source, _REMOTE_ROWS, None)
     else:
-        yield from source.first(_FIRST_REQUEST)
-        yield from itertools.islice(source, _FIRST_REQUEST, None)
+        yield from source
