@@ -50,6 +50,7 @@ def run_padded(
     sequences = host["input_ids"][rows.tokens].split(rows.lengths)
     budget = _budget(host, sum(rows.lengths))
     groups = group_rows(rows.lengths, budget)
+    calls = _most_on_any_rank(len(groups), model) if sharded and budget < math.inf else len(groups)
     outputs, starts, used = [], {}, 0
     for group in groups:
         examples = [rows.examples[row] for row in group]
@@ -60,16 +61,21 @@ def run_padded(
         longest = max(rows.lengths[row] for row in group)
         starts |= {row: used + index * longest for index, row in enumerate(group)}
         used += len(group) * longest
-    if sharded and budget < math.inf:  # every rank must gather each block's weights equally often
-        calls = torch.tensor(len(groups), device=device_of(model))
-        dist.all_reduce(calls, dist.ReduceOp.MAX)
+    for _ in range(calls - len(groups)):
         idle = padded_inputs(model, [torch.tensor([pad_id])], {"media": {}}, [], pad_id, "right")
-        outputs += [model.base_model(**idle, use_cache=False, **options) for _ in range(int(calls) - len(groups))]
+        outputs.append(model.base_model(**idle, use_cache=False, **options))
 
     hidden = torch.cat([output.last_hidden_state.flatten(0, 1) for output in outputs])
     layers = zip(*(getattr(output, "router_logits", None) or () for output in outputs), strict=True)
     real = torch.cat([torch.arange(starts[row], starts[row] + length) for row, length in enumerate(rows.lengths)])
     return States(hidden, tuple(torch.cat(logits) for logits in layers)).at(real[rows.places], real)
+
+
+def _most_on_any_rank(calls: int, model: Any) -> int:
+    """Under FSDP every rank must gather each block's weights equally often, and agree on that before the first time."""
+    most = torch.tensor(calls, device=device_of(model))
+    dist.all_reduce(most, dist.ReduceOp.MAX)
+    return int(most)
 
 
 def group_rows(lengths: list[int], budget: float) -> list[list[int]]:
