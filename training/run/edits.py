@@ -43,7 +43,7 @@ class Edit(NamedTuple):
     def keeps_results(self) -> bool:
         """Whether it only changes how a run goes about its work, as the number of workers does."""
         how = self.section in ("checkpoint", "log", "data", "model") or self.key == "train.stall_seconds"
-        return self.editable and how
+        return self.sets_export or (self.editable and how)
 
 
 def find_edits(recorded: dict[str, Any], config: Any) -> list[Edit]:
