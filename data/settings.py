@@ -1,10 +1,8 @@
 """The settings of sources and of the stream. Each recipe extends both with its own."""
 
-import copy
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from .errors import DataError
 
@@ -95,8 +93,7 @@ class DataConfig:
 
     def for_source(self, source: SourceConfig) -> Self:
         """These settings, with the ones that `source` sets for itself."""
-        merged: Any = copy.copy(self)
-        for item in dataclasses.fields(source):
-            if hasattr(self, item.name) and getattr(source, item.name) is not None:
-                setattr(merged, item.name, getattr(source, item.name))
+        merged, own = object.__new__(type(self)), vars(source)  # `copy.copy` would cost a tenth of a JPEG's decoding
+        vars(merged).update(vars(self))
+        vars(merged).update((name, own[name]) for name in own.keys() & vars(self).keys() if own[name] is not None)
         return merged

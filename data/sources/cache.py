@@ -83,7 +83,10 @@ class Index:
 
 def read_range(path: str, start: int, length: int) -> bytes:
     try:
-        with open(path, "rb", buffering=0) as file:
-            return os.pread(file.fileno(), length, start)
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return os.pread(descriptor, length, start)
+        finally:
+            os.close(descriptor)
     except OSError as error:
         raise DataError(f"cannot read {path} any more ({error.strerror})") from None

@@ -16,6 +16,7 @@ from .sharing import shared
 
 T = TypeVar("T")
 _HEAD = 32 << 10
+_LOCAL_BUFFER = 1 << 16
 _GZIP = b"\x1f\x8b"
 SPOT_CHECKS = 4  # remote files of a source that are looked at in every launch
 LARGEST_COPY = 4 << 30  # bytes
@@ -84,7 +85,8 @@ class DataFile:
     def _raw(self, start: int, stop: int | None) -> io.BufferedReader:
         if self.is_remote and not self.copy:
             return io.BufferedReader(RemoteFile(self.path, self.tries, start, stop, self.known), 1 << 16)
-        file = open(self.copy or self.path, "rb")  # noqa: SIM115
+        buffer = min(max((stop or 0) - start, io.DEFAULT_BUFFER_SIZE), _LOCAL_BUFFER)  # a small sample takes one read
+        file = open(self.copy or self.path, "rb", buffer)  # noqa: SIM115
         size = os.fstat(file.fileno()).st_size
         if self._size_on_disk not in (None, size):
             file.close()

@@ -49,7 +49,7 @@ class TarShard(Shard):
     def get(self, row: int) -> Sample:
         assert self.index
         start, end = self.index[row]
-        with self.file.open(start) as file:
+        with self.file.open(start, end) as file:
             entry = next(read_entries(file, self.limits.member_bytes, end=end), None)
         if entry is None or entry.end != end:
             raise DataError(f"{self.path} changed while it was being read")
