@@ -147,6 +147,12 @@ def probe_fields(
     for shape in shapes.values():
         if shape.report:
             report.add(shape.report, shape.rows)
+    for role in ROLES if report.rows else ():
+        wanted = getattr(config, f"{role}_field")
+        if wanted and wanted.strip().lower() in {path.lower() for path in report.left} - {
+            p.lower() for p in report.used
+        }:
+            log.warning("source %s: %s_field has no effect: no row that was tried uses its %s", name, role, wanted)
     return report
 
 

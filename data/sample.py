@@ -68,9 +68,12 @@ class Sample:
         return row
 
     def own_fields(self) -> dict[str, Any]:
-        """For a task's own use: `row` with its ignored fields, without media bytes, and text members as text."""
-        fields = self.row.hidden | dict(self.row.items())
-        if isinstance(inner := fields.get("json"), dict):
+        """For a task's own use: `row` with its ignored and empty fields, no media bytes, and text members as text."""
+        inner = self.row.peek("json")
+        given = inner | self.fields if isinstance(inner, dict) else self.fields
+        fields = {name.strip().lower(): value for name, value in given.items() if not is_missing(value)}
+        fields |= self.row.hidden | dict(self.row.items())
+        if isinstance(inner, dict):
             fields |= {f"json.{name.strip().lower()}": value for name, value in inner.items() if not is_empty(value)}
         return _without_media("", fields)
 

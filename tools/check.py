@@ -68,10 +68,12 @@ def main() -> None:
 
     for skip in found.skips:
         print(f"bad row: {skip}", file=sys.stderr if arguments.json else sys.stdout)
-    if arguments.json:
-        print(json.dumps(as_json(found)))
-    require_samples(found, arguments.split)
-    stream.probe()  # what a launch would refuse or warn of
+    try:
+        require_samples(found, arguments.split)
+        probe_as_a_launch_does(stream, found)
+    finally:
+        if arguments.json:  # also with a refusal, which its counts explain
+            print(json.dumps(as_json(found)))
     if arguments.json and not arguments.html:
         return
     lines = summary(stream, config, found)
@@ -96,18 +98,28 @@ def as_json(found: Inspection) -> dict[str, Any]:
     return {
         "samples": samples,
         "skipped": Counter(skip.reason for skip in found.skips),
-        "unused_fields": {name: report.unused for name, report in found.fields.items()},
+        "unused_fields": {source.name: report.unused for source, report in found.fields.items()},
     }
 
 
 def require_samples(found: Inspection, split: str) -> None:
     usable = {example["source"] for example in found.examples}
-    for name in found.fields:
+    for name in (source.name for source in found.fields):
         skips = [skip for skip in found.skips if skip.source == name]
         if skips and name not in usable:
             raise too_many_skips(f"source {name} gave no usable sample", skips)
     if not usable:
         raise DataError(f"data.{split} has no samples")
+
+
+def probe_as_a_launch_does(stream: Stream, found: Inspection) -> None:
+    """A launch tries rows from all over a source. What they leave unused joins the report on the rows read here."""
+    stream.probe()
+    for source, report in found.fields.items():
+        findings = stream.findings[source]
+        report.unreached |= dict.fromkeys(findings.unused_fields)
+        if report.rows:
+            stream.findings[source] = findings._replace(fields_line=report.line)
 
 
 def summary(stream: Stream, config: Any, found: Inspection) -> list[str]:
@@ -119,7 +131,6 @@ def summary(stream: Stream, config: Any, found: Inspection) -> list[str]:
     lines = stream.describe(total).splitlines()
     sources = Counter(example["source"] for example in found.examples)
     lines.append(f"read {sources.total()} samples: " + ", ".join(f"{n} from {name}" for name, n in sources.items()))
-    lines += [f"  {name}: {found.fields[name].line}" for name in sources]
     notes = [note for example in found.examples for note in example["notes"]]
     lines.append(_counts("skipped", [skip.reason for skip in found.skips]))
     lines.append(_counts("shortened", [note for note in notes if note.startswith("cut/")]))

@@ -21,7 +21,7 @@ from .page import MOST_ON_PAGE, describe_medium
 class Inspection:
     examples: list[Example] = field(default_factory=list)  # as `_Describing` describes them
     skips: list[Skip] = field(default_factory=list)
-    fields: dict[str, FieldReport] = field(default_factory=dict)  # by the source's name
+    fields: dict[Source, FieldReport] = field(default_factory=dict)
 
 
 def inspect(stream: Stream, train: bool, wanted: int | None, keep_text: bool) -> Inspection:
@@ -31,7 +31,7 @@ def inspect(stream: Stream, train: bool, wanted: int | None, keep_text: bool) ->
     found = Inspection()
     for done, source in enumerate(sources):
         quota = math.inf if wanted is None else math.ceil((wanted - len(found.examples)) / (len(sources) - done))
-        report = found.fields[source.name] = FieldReport()
+        report = found.fields[source] = FieldReport()
         if not quota:
             continue
         describing = copy.copy(stream)

@@ -15,6 +15,7 @@ _WORDS = {
 }
 _PLACE_WORDS = {"path", "paths", "file", "files", "filename", "filepath", "url", "urls", "uri", "dir", "folder"}
 _CONTENT_WORDS = {"name", "names", "data", "bytes", "base", "b", "64", "list"}
+_ID_WORDS = ({"id"}, {"ids"}, {"name"}, {"uid"}, {"key"})
 # A file name in one of these is something said about a picture, or a picture that goes with something else.
 _NOT_THE_INPUT = {
     *("caption", "captions", "txt", "text", "question", "answer", "answers", "prompt", "response", "completion"),
@@ -32,9 +33,9 @@ def kind_by_name(name: str) -> str | None:
 
 
 def kind_of_id(name: str) -> str | None:
-    """`image` for `image_id`, and so on."""
+    """`image` for `image_id`, `video` for `video_name`, and so on."""
     words = words_of(name)
-    return next((kind for kind, known in _WORDS.items() if words & known and words - known == {"id"}), None)
+    return next((kind for kind, known in _WORDS.items() if words & known and words - known in _ID_WORDS), None)
 
 
 def kind_of_field(name: str, value: Any, path_of: Callable[[str], str]) -> str | None:

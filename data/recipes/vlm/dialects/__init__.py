@@ -15,6 +15,7 @@ from .media import row_media
 from .objects import read_objects
 from .order import put_in_order
 from .placeholders import place_media
+from .reasoning import add_reasoning_of_row
 from .tools import read_tools
 
 __all__ = ["Conversation", "Media", "RowLayout", "Turn", "describe_row", "media_of", "read_conversation"]
@@ -35,6 +36,7 @@ def read_conversation(sample: Sample, needs_answer: bool = True) -> Conversation
         raise unplaced
     if not conversation.captions:
         put_in_order(conversation, sample, needs_answer)
+        add_reasoning_of_row(conversation, sample)
         conversation.objects = read_objects(conversation, sample)
     elif not media:
         raise sample.lacks("image", "no_media")

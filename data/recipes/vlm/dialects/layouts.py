@@ -7,8 +7,9 @@ from collections.abc import Callable
 
 from ....sample import Sample
 from ..conversation import Conversation, Turn
+from .answers import find_answer
 from .preferences import preference_pair
-from .questions import find_answer, find_question, flat_turns, listed_pairs, refuse_unnamed_question
+from .questions import find_question, flat_turns, listed_pairs, refuse_unnamed_question
 from .turns import find_turns
 
 

@@ -10,7 +10,7 @@ from ....row import Row, is_empty
 from ....sample import Sample
 from ..conversation import Media, Turn
 
-_RATES = ("sample_fps", "fps", "frame_rate")
+_RATES = ("sample_fps", "fps", "frame_rate", "video_fps", "frames_per_second", "framerate")
 
 
 def row_media(sample: Sample) -> list[Media]:
@@ -45,6 +45,16 @@ def medium_in_part(part: Row, kind: str) -> Media:
     value = None if name is None or is_empty(part[name]) else _place(part, name, part[name])
     part.take("index")  # the Cauldron's placeholders count themselves
     return _video(part, value) if plain == "video" else Media("image", value)
+
+
+def medium_in_blob(part: Row, name: str) -> Media:
+    """Gemini's `inline_data` and `file_data`, whose MIME type gives the kind."""
+    blob = part.open(name, part[name])
+    kind = str(blob.take("mime_type", "mimetype")).partition("/")[0]
+    value = blob.take("data", "file_uri", "fileuri")
+    if kind not in ("image", "video") or is_empty(value):
+        raise BadSample("bad_media", f"{part.path_of(name)} needs the MIME type of an image or a video, and its data")
+    return _video(part, value) if kind == "video" else Media("image", value)
 
 
 def _media_in(owner: Row, name: str, kind: str, value: Any) -> list[Media]:

@@ -7,7 +7,7 @@ from typing import Any
 from ....errors import BadSample, DataError
 from ....row import Row, as_text, is_missing, unpacked, words_of
 
-_LIST_WORDS = {"choices", "options", "candidates", "alternatives"}
+_LIST_WORDS = {"choices", "options", "opts", "candidates", "alternatives"}
 _COLUMN = re.compile(r"(?:(?:option|choice|opt)[ _-]?([a-j]|\d)|([a-j])|a(\d))")
 _LETTERS = string.ascii_uppercase
 
@@ -32,7 +32,8 @@ def option_fields(fields: Row) -> list[str]:
 
 def _lists_options(name: str) -> bool:
     words = words_of(name)
-    return bool(words & _LIST_WORDS) and words <= _LIST_WORDS | {"answer", "multiple", "list"}
+    is_plural = words & _LIST_WORDS or words in ({"choice", "list"}, {"option", "list"})
+    return bool(is_plural) and words <= _LIST_WORDS | {"answer", "multiple", "multi", "choice", "option", "list"}
 
 
 def _listed(fields: Row) -> dict[str, Any]:

@@ -6,9 +6,11 @@ from ....errors import BadSample
 from ....row import as_text, words_of
 from ....sample import Sample
 from ..conversation import Conversation, Turn, media_of
+from .content import read_content
 from .turns import holds_turns
 
-_SYSTEM_FIELDS = ("system", "system_prompt", "system_message", "system_instruction")
+_SYSTEM_WORDS = {"system", "sys"}
+_SYSTEM_EXTRAS = {"prompt", "message", "msg", "instruction", "instructions", "text", "content"}
 
 
 def put_in_order(conversation: Conversation, sample: Sample, needs_answer: bool) -> None:
@@ -18,9 +20,8 @@ def put_in_order(conversation: Conversation, sample: Sample, needs_answer: bool)
         opening = turns.pop(0)
         conversation.system, waiting = opening.text, media_of([opening])
         conversation.prompt_turns = max(0, conversation.prompt_turns - 1)
-    elif name := sample.row.first(*_SYSTEM_FIELDS):
-        conversation.system = as_text(sample.row[name])
-        sample.roles["system"] = [name]
+    else:
+        conversation.system = _system_field(sample)
     if needs_answer:
         _drop_unanswered(turns, sample)
     elif turns and _is_blank(turns[-1]):
@@ -37,6 +38,25 @@ def put_in_order(conversation: Conversation, sample: Sample, needs_answer: bool)
     answers = [turn for turn in turns if turn.role == "assistant"]
     if needs_answer and not any(turn.train for turn in answers):
         raise BadSample("not_trained", "a loss flag takes every answer out of training")
+
+
+def _system_field(sample: Sample) -> str | None:
+    """`system`, `system_prompt` or the like: a string, typed parts, or a turn."""
+    row = sample.row
+    for name in sorted(row, key=len):
+        words = words_of(row.spelled(name))
+        if words & _SYSTEM_WORDS and words <= _SYSTEM_WORDS | _SYSTEM_EXTRAS:
+            sample.roles["system"] = [name]
+            value = row[name]
+            if not isinstance(value, list | dict):
+                return as_text(value)
+            entry = row.open(name, value if isinstance(value, dict) else {"content": value})
+            entry.take("role")
+            read_content(entry, turn := Turn("system", []), "system", sample)
+            if media_of([turn]):
+                raise BadSample("bad_conversation", f"{row.spelled(name)} holds a medium; put it in a turn")
+            return turn.text
+    return None
 
 
 def _drop_unanswered(turns: list[Turn], sample: Sample) -> None:

@@ -3,14 +3,13 @@
 import re
 from typing import NamedTuple
 
-from ....errors import BadSample, DataError
-from ....media.kinds import medium_kind
+from ....errors import BadSample
 from ....sample import Sample
 from ..conversation import Conversation, Media, Turn, media_of
+from .embedded import read_paths_in_text
 
 # The line feed beside a placeholder belongs to the dialect, not to the text.
 _TAG = re.compile(r"\n?<(image|video)>\s*\Z|<(image|video)>\n?")
-_TAG_WITH_PATH = re.compile(r"<(img|image|video|audio)>\s*([^<>\n]+?)\s*</\1>\n?", re.IGNORECASE)
 _SPOKEN_OF = re.compile(r"[`'\"]|\s+(tags?|elements?|tokens?|placeholders?)\b")
 
 
@@ -35,7 +34,7 @@ def place_media(conversation: Conversation, media: list[Media], sample: Sample) 
         unplaced = []
     else:
         for turn in turns:
-            _read_paths_in_tags(turn, sample)
+            read_paths_in_text(turn, sample, has_media=bool(media))
         try:
             unplaced = _fill(turns, media, sample)
         except BadSample as mismatch:
@@ -136,22 +135,3 @@ def _cut_out(tag: _Tag, slot: Media) -> None:
     text = tag.turn.parts[tag.part]
     assert isinstance(text, str)
     tag.turn.parts[tag.part : tag.part + 1] = [text[: tag.match.start()], slot, text[tag.match.end() :]]
-
-
-def _read_paths_in_tags(turn: Turn, sample: Sample) -> None:
-    """The first Qwen-VL wrote a picture into its question as `<img>path</img>`."""
-    if turn.role == "assistant" or "</" not in turn.text:
-        return
-    parts: list[str | Media] = []
-    for part in turn.parts:
-        at = 0
-        for match in _TAG_WITH_PATH.finditer(part) if isinstance(part, str) else ():
-            kind = medium_kind(match[2])
-            if kind == "audio":
-                where = f"source {sample.source}, {sample.origin}"
-                raise DataError(f"{where}: {match.group().strip()} is audio, which no model here takes")
-            if kind:
-                parts += [match.string[at : match.start()], Media(kind, match[2])]
-                at = match.end()
-        parts.append(part[at:] if isinstance(part, str) else part)
-    turn.parts = [part for part in parts if part != ""]

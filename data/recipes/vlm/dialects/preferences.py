@@ -9,7 +9,8 @@ from ....errors import BadSample
 from ....row import as_text, unpacked, words_of
 from ....sample import Sample
 from ..conversation import Conversation, Turn, media_of
-from .questions import find_answer, find_question, flat_turns, refuse_unnamed_question
+from .answers import find_answer
+from .questions import find_question, flat_turns, refuse_unnamed_question
 from .turns import find_turns, holds_turns, read_turns
 
 _CHOSEN = {"chosen", "preferred", "accepted", "winner", "winning", "better"}

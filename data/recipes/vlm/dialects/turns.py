@@ -6,10 +6,12 @@ from ....errors import BadSample
 from ....row import Row, as_text, parse_json, unpacked, words_of
 from ....sample import Sample
 from ..conversation import Conversation, Turn
+from .content import CONTENT_FIELDS, read_content
 from .flags import is_trained, refuse_odd_flag
-from .media import media_in_turn, medium_in_part
+from .media import media_in_turn
 from .options import with_options
-from .tools import as_json, read_calls
+from .reasoning import read_reasoning
+from .tools import read_calls
 
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
@@ -19,23 +21,49 @@ _ROLES = {
     **dict.fromkeys(("tool", "observation", "tool_response", "function", "function_response", "ipython"), "tool"),
 }
 _SPEAKER = ("role", "from", "speaker", "author")
-_CONTENT = ("content", "value", "text", "parts", "message")
 _ASKS = ("q", "question", "user", "human", "input", "query", "prompt", "instruction")
 _ANSWERS = ("a", "answer", "assistant", "gpt", "output", "response", "bot")
-_REASONING_WORDS = {"reasoning", "thinking", "think", "thought", "thoughts", "cot"}
-_REASONING_EXTRAS = {"content", "text", "chain", "of", "trace", "process", "steps", "inner"}
+_TURNS_WORDS = {
+    "texts",
+    "turns",
+    "dialog",
+    "dialogue",
+    "chat",
+    "conversation",
+    "conversations",
+    "messages",
+    "qa",
+    "qas",
+}
 
 
 def find_turns(sample: Sample) -> Conversation | None:
     """The row's conversation: under its usual name, or else the one field that has the shape of one."""
+    question = sample.chosen("question")
+    if question and not sample.chosen("conversation") and sample.row.follow(question) is not None:
+        return None
     value = sample.find("conversation")
     if value is None and not sample.chosen("conversation") and not sample.chosen("text"):
-        names = [name for name, value in sample.row.items() if _is_whole_conversation(name, value)]
-        if len(names) > 1:
-            raise BadSample("unread_field", f"{' and '.join(names)} all hold turns: conversation_field chooses one")
-        if names:
-            sample.roles["conversation"], value = names, sample.row[names[0]]
+        name = _field_shaped_like_turns(sample.row)
+        if name:
+            sample.roles["conversation"], value = [name], sample.row[name]
     return None if value is None else read_turns(sample, sample.roles["conversation"][0], value)
+
+
+def _field_shaped_like_turns(row: Row) -> str | None:
+    names = [name for name, value in row.items() if _is_whole_conversation(row.spelled(name), value)]
+    if len(names) > 1:
+        raise BadSample("unread_field", f"{' and '.join(names)} all hold turns: conversation_field chooses one")
+    if not names:
+        return None
+    rival = row.first("captions", "txt", "caption", "text", "question", "instruction", "prompt", "chosen", "rejected")
+    if rival and not words_of(row.spelled(names[0])) & _TURNS_WORDS:
+        raise BadSample(
+            "unread_field",
+            f"{row.spelled(names[0])} holds turns, and {row.spelled(rival)} may be what is meant: "
+            "name the first in the source's conversation_field, or in its ignore_fields",
+        )
+    return names[0]
 
 
 def holds_turns(value: Any) -> bool:
@@ -44,7 +72,7 @@ def holds_turns(value: Any) -> bool:
         return False
     names = {str(name).strip().lower() for name in first}
     return bool(
-        (names.intersection(_SPEAKER) and names.intersection((*_CONTENT, "tool_calls")))
+        (names.intersection(_SPEAKER) and names.intersection((*CONTENT_FIELDS, "tool_calls")))
         or (names.intersection(_ASKS) and names.intersection(_ANSWERS))
     )
 
@@ -52,6 +80,11 @@ def holds_turns(value: Any) -> bool:
 def _is_whole_conversation(name: str, value: Any) -> bool:
     if isinstance(value, str) and value.startswith("[{"):
         value = unpacked(value)
+    if not isinstance(value, list | dict) or not value:
+        return False
+    value = _as_list(value)
+    if name.lower() == "texts" and isinstance(value, list) and value and isinstance(value[0], dict):
+        return True
     if not isinstance(value, list) or not holds_turns(value):
         return False
     if words_of(name) & {"prompt", "completion", "history", "chosen", "rejected", "output", "response"}:
@@ -70,15 +103,15 @@ def read_turns(sample: Sample, name: str, value: Any) -> Conversation:
     for entry in _results_in_order(entries):
         role = _role_of(entry)
         turn = Turn("assistant" if role == "call" else role, [])
-        results = _read_content(entry, turn, role, sample)
+        results = read_content(entry, turn, role, sample)
         if turn.role == "assistant":
             answers.append(entry)
             _read_assistant_fields(entry, turn, sample)
         else:
             turn.parts[:0] = media_in_turn(entry, turn)
         turn.train = is_trained(entry, turn.role)
-        if role == "call" and turns and turns[-1].role == "assistant":
-            _add_parallel_calls(turns[-1], turn)
+        if turn.role == "assistant" and turns and _is_continued(turns[-1], role):
+            _join(turns[-1], turn)
         else:
             turns += results if results and not turn.parts else [*results, turn]
     refuse_odd_flag(answers)
@@ -89,13 +122,20 @@ def _entries(value: Any) -> list[dict[str, Any]]:
     value = unpacked(value)
     if isinstance(value, bytes | str):
         value = parse_json(value, "the conversation")
-    if isinstance(value, dict) and all(isinstance(column, list) for column in value.values()):
-        rows = zip(*value.values(), strict=False)  # as `datasets` stores a list of structs
-        value = [dict(zip(value, row, strict=True)) for row in rows]
+    value = _as_list(value)
     entries = [value] if isinstance(value, dict) else value
     if not isinstance(entries, list) or not entries or not all(isinstance(entry, dict) for entry in entries):
         raise BadSample("bad_conversation", f"expected a list of turns, found {value!r:.80}")
     return entries
+
+
+def _as_list(value: Any) -> Any:
+    """`datasets` may store a list of structs as a struct of lists."""
+    if not isinstance(value, dict) or not all(isinstance(column, list) for column in value.values()):
+        return value
+    if len({len(column) for column in value.values()}) != 1:
+        return value
+    return [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=True)]
 
 
 def _read_pairs(name: str, entries: list[Row]) -> Conversation:
@@ -135,105 +175,28 @@ def _role_of(entry: Row) -> str:
     return role
 
 
-def _read_content(entry: Row, turn: Turn, role: str, sample: Sample) -> list[Turn]:
-    """Fill `turn`. Returns the tool results that stand among its parts."""
-    name = entry.first(*_CONTENT)
-    if name is None:
-        if role != "assistant":
-            fields = ", ".join(map(entry.spelled, entry))
-            raise BadSample("bad_conversation", f"a {role} turn has no content or value; its fields are {fields}")
-        return []
-    content = entry[name]
-    if role == "call":
-        turn.reasoning, content = _split_thought(content)
-        turn.tool_calls += read_calls(entry, name, content, sample)
-        return []
-    if role == "tool" and not _holds_parts(content):
-        is_data = isinstance(content, dict | list)
-        turn.parts.append(as_text(as_json(content, sample) if is_data else content))
-        return []
-    results = []
-    for part in content if isinstance(content, list) else [content]:
-        if not isinstance(part, dict):
-            turn.parts.append(as_text(part))
-        elif result := _read_part(entry.open(name, part), turn, sample):
-            results.append(result)
-    turn.parts = [part for part in turn.parts if part != ""]
-    return results
-
-
-def _holds_parts(content: Any) -> bool:
-    """Whether a tool's result is typed parts, and not data that happens to be a list."""
-    kinds = ("text", "image", "image_url", "video", "video_url", "audio", "input_text", "input_image")
-    if not isinstance(content, list) or not content:
-        return False
-    return all(isinstance(part, dict) and part.get("type") in kinds for part in content)
-
-
-def _read_part(part: Row, turn: Turn, sample: Sample) -> Turn | None:
-    """Add one typed part to `turn`, or return it if it is a tool's result."""
-    kind = part.get("type") or part.first("image", "image_url", "video", "video_url") or "text"
-    kind = str(kind).strip().lower().removeprefix("input_").removeprefix("output_")
-    if kind.removesuffix("_url") in ("image", "video"):
-        turn.parts.append(medium_in_part(part, kind))
-    elif kind == "text":
-        if turn.tool_calls:
-            raise BadSample("bad_conversation", f"{part.path}text follows a tool call; templates put calls last")
-        turn.parts.append(_text_of(part, "text"))
-    elif kind in _REASONING_WORDS and turn.role == "assistant":
-        turn.reasoning += _text_of(part, kind)
-    elif kind in ("tool_call", "tool_use", "function_call") and turn.role == "assistant":
-        name = part.first("value", "content", kind)
-        turn.tool_calls += read_calls(part, name, part[name], sample) if name else read_calls(part, "", part, sample)
-    elif kind == "tool_result":
-        result = Turn("tool", [])
-        _read_content(part, result, "tool", sample)
-        return result
-    else:
-        known = "text, image, image_url, video and, from the assistant, reasoning and tool_call"
-        raise BadSample("bad_conversation", f"a part has the type {kind!r}; known are {known}")
-    return None
-
-
-def _text_of(part: Row, kind: str) -> str:
-    text = part.take(kind, "text", "value", "content")
-    if text is None and (unread := next(part.unused(), None)):
-        raise BadSample("unread_field", f"a {kind} part has no text or value, but it has {unread.path}")
-    return as_text("" if text is None else text)
-
-
 def _read_assistant_fields(entry: Row, turn: Turn, sample: Sample) -> None:
     turn.reasoning = turn.reasoning or read_reasoning(entry)
+    if "channel" in entry and entry["channel"] == "analysis" and not turn.reasoning:  # OpenAI's Harmony format
+        turn.reasoning, turn.parts = turn.text.strip(), []
     for name in list(entry):
         words = words_of(entry.spelled(name))
         if words & {"call", "calls"} and words <= {"call", "calls", "tool", "function"} and entry.peek(name):
             turn.tool_calls += read_calls(entry, name, entry[name], sample)
 
 
-def read_reasoning(fields: Row) -> str:
-    """From `reasoning_content`, `thinking`, `chain_of_thought` or a field with a name like those."""
-    for name, value in fields.items():
-        words = words_of(fields.spelled(name))
-        is_reasoning = words & _REASONING_WORDS and words <= _REASONING_WORDS | _REASONING_EXTRAS
-        if is_reasoning and isinstance(value, str) and (text := as_text(fields[name]).strip()):
-            return text
-    return ""
+def _is_continued(turn: Turn, next_role: str) -> bool:
+    """A call in a turn of its own belongs to the answer before it, and reasoning alone to the answer after it."""
+    only_reasons = turn.reasoning and not turn.parts and not turn.tool_calls
+    return turn.role == "assistant" and bool(next_role == "call" or only_reasons)
 
 
-def _split_thought(content: Any) -> tuple[str, Any]:
-    """LLaMA-Factory lets a `function_call` turn open with its reasoning."""
-    if isinstance(content, str) and content.lstrip().startswith("<think>") and "</think>" in content:
-        thought, _, call = content.lstrip().removeprefix("<think>").partition("</think>")
-        return as_text(thought).strip(), call
-    return "", content
-
-
-def _add_parallel_calls(turn: Turn, calls: Turn) -> None:
-    """A call in a turn of its own belongs to the assistant's turn before it."""
-    if turn.train != calls.train:
-        raise BadSample("unread_field", "a tool call and the turn that it is part of have different loss flags")
-    turn.tool_calls += calls.tool_calls
-    turn.reasoning = "\n".join(filter(None, (turn.reasoning, calls.reasoning)))
+def _join(turn: Turn, rest: Turn) -> None:
+    if turn.train != rest.train:
+        raise BadSample("unread_field", "the text, calls and reasoning of one answer have different loss flags")
+    turn.parts += rest.parts
+    turn.tool_calls += rest.tool_calls
+    turn.reasoning = "\n".join(filter(None, (turn.reasoning, rest.reasoning)))
 
 
 def _results_in_order(entries: list[Row]) -> list[Row]:
