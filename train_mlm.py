@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from data import MLMData, MLMRecipe, Stream, text_corpus
-from models import MLMConfig, MLMLoss, MLMTask, build_image_bert, load_text_tokenizer
+from models import MLMConfig, MLMLoss, MLMTask, build_image_bert, load_text_tokenizer, pin_revisions
 from tools.trained import mlm as trained
 from training import Job, RunConfig, RunError, command
 
@@ -43,6 +43,7 @@ JOB = Job(
     build_recipe=build_recipe,
     build_model=build_model,
     stream_class=Stream,
+    pin_revisions=pin_revisions,
     open_export=trained.open_export,
     recognises=trained.recognises,
     generate=trained.generate,

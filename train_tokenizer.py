@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from data import Stream, TokenizerData, TokenizerRecipe
-from models import TokenizerConfig, TokenizerLoss, TokenizerMetrics, TokenizerTask
+from models import TokenizerConfig, TokenizerLoss, TokenizerMetrics, TokenizerTask, pin_revisions
 from tools.trained import tokenizer as trained
 from training import Job, RunConfig, RunError, command
 
@@ -51,6 +51,7 @@ JOB = Job(
     build_recipe=build_recipe,
     build_model=build_model,
     stream_class=Stream,
+    pin_revisions=pin_revisions,
     open_export=trained.open_export,
     recognises=trained.recognises,
     generate=trained.generate,

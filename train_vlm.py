@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from data import Stream, VLMData, VLMRecipe
-from models import VLMConfig, VLMLoss, VLMMetrics, VLMTask, check_score_names, load_processor
+from models import VLMConfig, VLMLoss, VLMMetrics, VLMTask, check_score_names, load_processor, pin_revisions
 from tools.trained import vlm as trained
 from training import Job, RunConfig, command
 
@@ -48,6 +48,7 @@ JOB = Job(
     build_recipe=build_recipe,
     build_model=build_model,
     stream_class=Stream,
+    pin_revisions=pin_revisions,
     open_export=trained.open_export,
     recognises=trained.recognises,
     generate=trained.generate,

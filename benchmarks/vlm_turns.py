@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from training.loop import peak_memory
+from training.throughput import peak_memory
 
 from .timing import DEVICE, clock
 

@@ -1,5 +1,6 @@
 """The VLM, the VQ tokenizer and the masked language model: build, loss, save, load."""
 
+from .base import pin_revisions
 from .loading import enable_recomputation, from_pretrained
 from .mlm.build import build_image_bert, load_mlm, load_text_tokenizer
 from .mlm.settings import MLMConfig, MLMLoss
@@ -62,5 +63,6 @@ __all__ = [
     "load_text_tokenizer",
     "load_visual_tokenizer",
     "load_vlm",
+    "pin_revisions",
     "shown",
 ]

@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import nn
 
+from .base import mark_as_loaded, note_revision, revision_of
 from .task import ModelError
 
 
@@ -50,15 +51,32 @@ def load_exactly(module: nn.Module, weights: dict[str, torch.Tensor], origin: ob
 
 
 def from_pretrained(kind: Any, name: str, key: str, **options: Any) -> Any:
-    """`kind.from_pretrained`, with one clear error that names the config key. It never runs the model's own code."""
+    """`kind.from_pretrained`, with one clear error that names the config key. It never runs the model's own code.
+
+    A Hub name is loaded at its pinned commit, and a model's weights are marked as pretrained: see base.py.
+    """
     path = Path(name).expanduser()
     if not path.exists() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
         raise ModelError(f"{key}: the folder {name} does not exist")
+    is_model = hasattr(kind, "from_config") or issubclass(kind, nn.Module)  # the Auto classes are no modules
+    if is_model:
+        options["output_loading_info"] = True
+    if revision := revision_of(name):
+        options["revision"] = revision
     try:
-        return kind.from_pretrained(str(path) if path.exists() else name, trust_remote_code=False, **options)
+        loaded = kind.from_pretrained(str(path) if path.exists() else name, trust_remote_code=False, **options)
     except (OSError, ValueError, SafetensorError) as error:
         reason = str(error).strip().splitlines()[0]
-        raise ModelError(f"{key}: cannot load {name!r} as a folder or from the Hub. {reason}") from None
+        where = f"from the Hub at its pinned revision {revision}" if revision else "as a folder or from the Hub"
+        raise ModelError(f"{key}: cannot load {name!r} {where}. {reason}") from None
+    if not path.exists():
+        note_revision(name)
+    if is_model:
+        loaded, report = loaded
+        mark_as_loaded(
+            loaded, name, drawn={*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
+        )
+    return loaded
 
 
 def enable_recomputation(model: Any) -> None:

@@ -7,6 +7,8 @@ from typing import Annotated, Any, NamedTuple, Self, TypeVar
 import torch
 from torch import nn
 
+from . import base, directions
+
 Batch = dict[str, Any]  # data/recipes/batch.py lists the fields
 Record = dict[str, Any]
 Positive = Annotated[int, (1, None)]
@@ -59,6 +61,7 @@ class Task(nn.Module):
     """Every parameter in it is optimized, sharded and checkpointed, except those of `frozen` helpers."""
 
     adversaries: tuple[str, ...] = ()  # parts with an optimizer of their own, left out of the weight average
+    training_only: tuple[str, ...] = ()  # attributes that only the loss uses, which a resume may add or drop
     half_weights = False  # whether frozen weights, and FSDP's gathered copies, may be 16-bit
     step = 0  # the loop sets this before each step
 
@@ -94,6 +97,21 @@ class Task(nn.Module):
         """The Hub name or folder that supplied the pretrained weights. Checkpoints can then leave frozen ones out."""
         return None
 
+    def base_weights(self) -> dict[str, str]:
+        """The parameters that are still as `models.from_pretrained` loaded them, each with its model's name."""
+        return base.untouched_weights(self) if self.base_model() else {}
+
+    def base_revisions(self) -> dict[str, str]:
+        """The commit of each Hub model that was loaded. A resume and the tools load the same ones."""
+        return base.pinned_revisions()
+
+    def fixed_facts(self) -> dict[str, str]:
+        """What must stay as it is across a resume and is not saved, such as a digest of a helper's weights."""
+        return {}
+
+    def check_resume(self, facts: dict[str, str]) -> None:
+        """Gets the `fixed_facts` that the checkpoint stored. Raise ModelError if the run cannot go on with them."""
+
     def helpers(self) -> dict[str, nn.Module]:
         """The `frozen` networks, by their names in this task."""
         return {name: module for name, module in self.named_modules() if name and "_frozen_blocks" in vars(module)}
@@ -119,6 +137,10 @@ class Task(nn.Module):
     def summarize(self, records: list[Record]) -> dict[str, float]:
         """Figures for the whole validation set. `shown` picks the samples within `eval.generate_samples`."""
         return {}
+
+    def higher_is_better(self, metric: str) -> bool | None:
+        """For `checkpoint.best`. `metric` comes without `val/` and its source. None if the direction is not known."""
+        return directions.higher_is_better(metric)
 
     def draw(self, records: list[Record], path: Path) -> None:
         """Write a picture for `samples/`, or nothing."""

@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support import jobs
-from training.run import checkpoints
+from training.run import saving
 from training.run.checkpoints import list_checkpoints
 from training.step import Stepper
 
@@ -66,8 +66,8 @@ def signal_after(step, delay, number):
 
 def kill_during_a_save():
     """For `before`: the second save dies with its tensors written and its folder not yet in place."""
-    commit, saves = checkpoints._commit, itertools.count()
-    checkpoints._commit = lambda *arguments: os.killpg(0, signal.SIGKILL) if next(saves) else commit(*arguments)
+    commit, saves = saving._commit, itertools.count()
+    saving._commit = lambda *arguments: os.killpg(0, signal.SIGKILL) if next(saves) else commit(*arguments)
 
 
 def same_export(first, second):

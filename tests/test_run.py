@@ -106,7 +106,7 @@ def test_a_step_that_does_not_log_reads_nothing_from_the_device(corpus):
     stepper.parallel.forward(batch)["text"].sum.backward()
     with torch.profiler.profile() as profile:
         stepper.optimizers.step(1.0)
-        stepper.average.update(2, {})
+        stepper.ema.update(2, {})
     reads = [event for event in profile.events() if event.name == "aten::item"]
     # The CPU's fused kernel reads its own scalars; a GPU's does not.
     assert all(
@@ -221,7 +221,7 @@ def test_a_damaged_newest_checkpoint_falls_back_with_a_warning(train, tmp_path, 
 def test_a_run_with_no_whole_checkpoint_or_a_later_format_is_left_alone(train, tmp_path):
     train("train.steps=2")
     state = tmp_path / "run/checkpoints/step_00000002/state.json"
-    for text, message in (('{"format": 2}', "upgrade Triptych"), ("{", "every checkpoint")):
+    for text, message in (('{"format": 3}', "upgrade Triptych"), ("{", "every checkpoint")):
         state.write_text(text)
         with pytest.raises(RunError, match=message):
             train()
@@ -240,7 +240,7 @@ def test_loading_a_checkpoint_runs_no_code(train, tmp_path):
     train("train.steps=2")
     folder, payload = tmp_path / "run/checkpoints/step_00000002", pickle.dumps(MakesAFolder(tmp_path / "ran"))
     (folder / ".metadata").write_bytes(payload)
-    state = checkpoints._read_state(folder)
+    state = checkpoints.read_state(folder)
     state["files"][".metadata"] = zlib.crc32(payload)
     (folder / "state.json").write_text(json.dumps(state | {"crc": checkpoints._state_crc(state)}))
     with pytest.raises(RunError, match="mkdir, which a checkpoint never holds"):

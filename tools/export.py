@@ -29,7 +29,7 @@ def main() -> None:
         raise RunError(f"{arguments.checkpoint} is neither a checkpoint nor a run folder that has one")
     job = job_of(checkpoint.state["config"], arguments.job, arguments.checkpoint)
     config = job.config_from(checkpoint.state["config"], overrides)
-    folder = export(job.build(config).model, checkpoint, *outputs)
+    folder = export(job.build(config, checkpoint).model, checkpoint, *outputs)
     if arguments.push:
         from huggingface_hub import HfApi
 

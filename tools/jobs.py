@@ -134,7 +134,8 @@ def open_model(
         recorded = checkpoint.state["config"]
         job = job_of(recorded, job, path)
         values = _with_model_of(recorded, settings)
-        trained = job.build(job.config_from(job.inference_settings(values) if inference else values, overrides))
+        config = job.config_from(job.inference_settings(values) if inference else values, overrides)
+        trained = job.build(config, checkpoint)
         checkpoint.load_weights(trained.model.float())
         return job, trained
     if (folder / "export").is_dir():

@@ -10,6 +10,7 @@ import torch
 
 from .config import build_config, load_config
 from .loop import fit
+from .run.checkpoints import Checkpoint, stored_revisions
 from .run.folder import start_run
 from .settings import RunConfig
 
@@ -62,6 +63,8 @@ class Job:
     prompt_recipe: Callable[[Trained, str | None], Any] | None = None  # the recipe of `predict`, given `--prompt`
     predict: Callable[[Trained, Any, Sampling], list[dict[str, Any]]] | None = None  # a line for each of a batch
     inference_settings: Callable[[dict[str, Any]], dict[str, Any]] = dict  # drops what only the loss needs of a config
+    # `models.pin_revisions`, which makes a resume and the tools load the Hub commits that a checkpoint recorded.
+    pin_revisions: Callable[[dict[str, str]], None] | None = None
 
     def fork(self, name: str, **changes: Any) -> "Job":
         """This job under a name of its own, with some fields replaced."""
@@ -73,6 +76,7 @@ class Job:
         with start_run(config) as run:
             if run.is_finished:
                 return
+            self._pin(config, run.checkpoint)
             with run.ranks.one_per_node_first():
                 recipe = self.build_recipe(config)
                 stream = self.build_stream(config, recipe, **run.stream_options())  # fails before any weights load
@@ -92,11 +96,18 @@ class Job:
     def build_stream(self, config: Any, recipe: Any, **options: Any) -> Any:
         return self.stream_class(config.data, recipe, **options)
 
-    def build(self, config: Any) -> Trained:
-        """The recipe and the model as a run of `config` first has them."""
+    def build(self, config: Any, checkpoint: Checkpoint | None = None) -> Trained:
+        """The recipe and the model as a run of `config` first has them, on the base model of `checkpoint`."""
+        self._pin(config, checkpoint)
         torch.manual_seed(config.seed)
         recipe = self.build_recipe(config)
         return Trained(config, recipe, self.build_model(config, recipe).eval())
+
+    def _pin(self, config: Any, checkpoint: Checkpoint | None) -> None:
+        if self.pin_revisions and checkpoint:
+            self.pin_revisions(checkpoint.base.revisions)
+        elif self.pin_revisions:
+            self.pin_revisions(stored_revisions(config.init_from) if config.init_from else {})
 
     def _named(self, config: Any) -> Any:
         config.job_name = self.name

@@ -1,194 +1,200 @@
-"""The training loop of all three scripts."""
+"""The training loop of all three scripts: fetch, step, log, validate and save, until the end or a halt."""
 
 import logging
 import math
-import resource
-import signal
-import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from pathlib import Path
-
-import torch
+from typing import Any
 
 from .config import config_values
 from .errors import RunError
 from .protocols import Batch, Model, Stream
-from .ranks import StopRequest
-from .run.checkpoints import find_checkpoint
+from .ranks import explaining_lost_contact
+from .run.best import Best
+from .run.checkpoints import model_tensors
 from .run.folder import Run
 from .run.metrics import MetricsLog
-from .step import Stepper
+from .run.records import writing
+from .speed import profiled
+from .start import start
+from .stopping import Halt, Halts
 from .tally import Tally
+from .throughput import Throughput, peak_memory
 from .validation import validate
 
 log = logging.getLogger("triptych")
 
 
 def fit(run: Run, model: Model, stream: Stream) -> None:
-    """Train to the configured length and leave a checkpoint. After a signal it saves and exits."""
+    """Train to the configured length and leave a checkpoint. After a signal or a data error it saves first."""
     if run.is_finished:
         return
     loop = _Loop(run, model, stream)
-    with ExitStack() as stack:
-        stack.enter_context(loop.stop)
+    with explaining_lost_contact(), ExitStack() as stack:
         stack.enter_context(run.logging_skips())
-        if run.ranks.is_main:
-            loop.metrics = stack.enter_context(closing(MetricsLog(run, loop.step, loop.steps)))
-        stopped_by = loop.train(stack.enter_context(closing(stream.batches(run.ranks.device.type == "cuda"))))
-        if loop.metrics:
-            loop.metrics.draw_curves()
-    if stopped_by:
-        log.info("stopped by %s at step %d; the same command continues", signal.Signals(stopped_by).name, loop.step)
+        run.ranks.on_main(lambda: loop.open_metrics(stack))
+        stack.enter_context(loop.halts)
+        stack.callback(run.checkpoints.close)
+        halt = loop.train(stack.enter_context(closing(stream.batches(run.ranks.device.type == "cuda"))))
+    if halt:
         run.ranks.close()
-        sys.exit(128 + stopped_by)
+        halt.end_process(loop.step)
 
 
-def count_steps(run: Run, stream: Stream) -> int:
+def count_steps(run: Run, stream: Stream, step: int) -> int:
+    """The run's length, as it looks after `step`. With packing, that of `train.epochs` is an estimate until the end."""
     train = run.config.train
     if train.steps is not None:
         return train.steps
-    state = (
-        run.checkpoint.state if run.checkpoint else {"step": 0, "samples": 0}
-    )  # the batch size may have been another
-    return state["step"] + math.ceil(
-        ((train.epochs or 0) * stream.epoch_size() - state["samples"]) / train.global_batch_size
-    )
-
-
-def peak_memory(device: torch.device) -> int:
-    """Bytes allocated on a GPU, or resident in this process."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    if sys.platform == "linux":  # getrusage would count the process that this one was forked from
-        return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    micro_batches = stream.batches_left(train.epochs or 0, run.ranks.gather)
+    return step + math.ceil(micro_batches / (train.global_batch_size // train.micro_batch_size))
 
 
 class _Loop:
+    metrics: MetricsLog  # on the main rank only
+
     def __init__(self, run: Run, model: Model, stream: Stream) -> None:
-        self.run, self.config, self.ranks, self.stream = run, run.config, run.ranks, stream
-        self.steps = count_steps(run, stream)
-        self.step = self.saved = -1
-        self.stop = StopRequest()
-        self.metrics: MetricsLog | None = None
-        self.window: Counter[str] = Counter()  # seconds, samples and tokens since the last log line
+        self.run, self.config, self.ranks, self.model, self.stream = run, run.config, run.ranks, model, stream
+        self.step: int = run.checkpoint.state["step"] if run.checkpoint else 0
+        self.samples: int = run.checkpoint.state["samples"] if run.checkpoint else 0
+        self.steps = count_steps(run, stream, self.step)
+        self.saved_step = self.step if run.checkpoint else None
+        self.figures: dict[str, float] = {}  # of this step's validation, if it had one
+        self.position = stream.state()  # after the last whole step
+
         if self.config.checkpoint.best and not stream.validates:
             raise RunError("checkpoint.best needs validation: set data.val, or checkpoint.best=null")
-        if len({str(state["sources"]) for state in self.ranks.gather(stream.state())}) > 1:
+        if len(set(self.ranks.gather(str(self.position["sources"])))) > 1:
             raise RunError("the processes see different data files or revisions under the same paths")
         log.info(stream.describe(self.steps * self.config.train.global_batch_size))
-
-        earlier = None if run.checkpoint else self.config.init_from
-        start = self.ranks.on_main(lambda: find_checkpoint(earlier)) if earlier else None
-        if earlier and not start:
-            model.load_export(earlier)
-        self.stepper = Stepper(model, self.config, run.layout, self.ranks, self.steps)
         if run.checkpoint:
-            self.stepper.restore(run.checkpoint)
-            self.saved = run.checkpoint.state["step"]
-            log.info("resuming from %s", run.checkpoint.path)
-        elif start:
-            self.stepper.start_from(start)
-        self.step = max(self.saved, 0)
+            model.check_resume(run.checkpoint.state.get("facts", {}))
+        self.facts = model.fixed_facts()
+        self.stepper, self.left_out = start(run, model, self.steps)
+        self.best = Best(run.checkpoints.folder, self.config, model, self.ranks)
+        self.halts, self.throughput = Halts(run, stream), Throughput(run)
         run.begin(model, self.steps)
-        trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-        log.info(
-            "training %.2fM of %.2fM parameters for %d steps in %s on %d x %s (%s)",
-            trained / 1e6, sum(parameter.numel() for parameter in model.parameters()) / 1e6, self.steps,
-            run.layout.precision, self.ranks.size, self.ranks.device.type,
-            run.layout.parallel if self.ranks.size > 1 else "one process",
-        )  # fmt: skip
+        self._announce()
 
-    def train(self, batches: Iterator[Batch]) -> int:
-        """Returns the signal that stopped it, or 0."""
-        config = self.config
-        per_rank = config.train.global_batch_size // config.train.micro_batch_size // self.ranks.size
-        # Step 0 is validated, and so is a step whose validation a signal cut short.
-        validated = self.ranks.on_main(lambda: bool(self.metrics and self.metrics.validated(self.step)))
-        figures = self._validate() if self._due(config.eval.every) and not validated else {}
-        if figures and self.run.checkpoint:
-            self.run.checkpoints.add_metrics(self.run.checkpoint, figures)
-        elif figures and self.run.checkpoints.improves(figures):
-            self._save(figures)
-        stopped_by = self._agree_on_stop()
-        while self.step < self.steps and not stopped_by:
-            self.step += 1
-            started = time.perf_counter()
-            mine = [next(batches) for _ in range(per_rank)]
-            waited = time.perf_counter() - started
+    def open_metrics(self, stack: ExitStack) -> None:
+        self.metrics = stack.enter_context(closing(MetricsLog(self.run, self.step, self.steps)))
+
+    def train(self, batches: Iterator[Batch]) -> Halt | None:
+        """Returns what ended it early, if anything did."""
+        halt = None
+        try:
+            self._validate_at_launch()
+            while self.step < self.steps:
+                self._take_step(batches)
+                if self._due(self.config.eval.every):
+                    self._validate()
+                if self.best.is_beaten_by(self.figures) or self._due(self.config.checkpoint.every):
+                    self._save(blocking=self.step == self.steps)
+            self.halts.meet()
+        except Halt as caught:
+            halt = caught
+        # With nothing trained, a checkpoint would only forbid the edit that mends the data.
+        if self.step or not (halt and halt.error):
+            self._save(blocking=True)
+        self._wait_for_save()
+        self.ranks.on_main(lambda: self.metrics.draw_curves())
+        return halt
+
+    def _take_step(self, batches: Iterator[Batch]) -> None:
+        train, started = self.config.train, time.perf_counter()
+        per_rank = train.global_batch_size // train.micro_batch_size // self.ranks.size
+        mine = self.halts.fetch(batches, per_rank, f"the data of step {self.step + 1}, {self.stream.waiting_for()}")
+        self.step += 1
+        self.halts.watchdog.now(f"runs step {self.step}")
+        with profiled(self.step, self.config.log.profile, self.run.folder, self.ranks):
             tally, counts = self.stepper.step(self.step, mine)
-            self.window.update(counts)
-            if self.metrics:
-                self.metrics.bar.update()
-            if self._due(config.log.every):
-                self.stepper.stop_if_diverged()  # waits for the device, so the clock below is true
-            self.window.update({"steps": 1, "waited": waited, "seconds": time.perf_counter() - started})
-            if self._due(config.log.every):
-                self._log(tally)
-            figures = self._validate() if self._due(config.eval.every) else {}
-            if self._due(config.checkpoint.every) or (figures and self.run.checkpoints.improves(figures)):
-                self._save(figures)
-            stopped_by = self._agree_on_stop()
-        self._save(figures)
-        return stopped_by
+        self.samples += train.global_batch_size
+        self.position, self.figures = self.stream.state(), {}
+        self.steps = self.stepper.steps = count_steps(self.run, self.stream, self.step)
+        self.halts.watchdog.warming_up = False
+        if self.ranks.is_main:
+            self.metrics.bar.total = self.steps
+            self.metrics.bar.update()
+        is_logged = self._due(self.config.log.every)
+        if is_logged:
+            self.stepper.stop_if_diverged()  # waits for the device, so the clock below is true
+        self.throughput.add(mine, counts, time.perf_counter() - started, self.halts.waited)
+        if is_logged:
+            self._log(tally)
 
     def _due(self, every: int) -> bool:
         return self.step in (0, self.steps) or (every > 0 and self.step % every == 0)
 
-    def _agree_on_stop(self) -> int:
-        number = self.stop.signal_number()
-        votes = self.ranks.sum([float(number == signal.SIGTERM), float(number == signal.SIGINT)])
-        return signal.SIGTERM if votes[0] else signal.SIGINT if votes[1] else 0
-
     def _log(self, tally: Tally) -> None:
-        window, seconds = self.window, self.window["seconds"]
-        mine = (self.stream.tallies(), window["waited"], peak_memory(self.ranks.device))
-        tallies, waits, peaks = zip(*self.ranks.gather(mine), strict=True)
-        values = tally.means(self.ranks) | self.stepper.optimizers.metrics() | sum(map(Counter, tallies), Counter())
-        values |= {
-            "samples_per_s": window["samples"] / seconds,
-            "tokens_per_s": window["tokens"] / seconds,
-            "step_seconds": seconds / window["steps"],
-            "data_wait": min(1.0, max(waits) / seconds),
-            "peak_memory_gb": max(peaks) / 1e9,
-        }
-        self.window = Counter()
-        if self.metrics:
-            self.metrics.write(self.step, values)
+        values = tally.means(self.ranks) | self.stepper.optimizers.metrics()
+        values |= sum(map(Counter, self.ranks.gather(self.stream.tallies())), Counter())
+        values |= self.throughput.figures(peak_memory(self.ranks.device))
+        self.ranks.on_main(lambda: self.metrics.write(self.step, values))
 
-    def _validate(self) -> dict[str, float]:
-        if not self.stream.validates:
-            return {}
-        with self.stepper.average.applied():
-            figures, records = validate(self.stepper.parallel, self.stream, self.config, self.stop.signal_number)
-        if self.metrics and figures:
-            picture = None
-            if records[0]["shown"]:
-                picture = self.run.folder / "samples" / f"step_{self.step:08d}.png"
-                picture.parent.mkdir(exist_ok=True)
-                self.stepper.model.draw(records, picture)
-            self.metrics.write(self.step, figures, picture)
-            if 0 < self.step < self.steps:
-                self.metrics.draw_curves()
-        return figures
-
-    def _save(self, figures: dict[str, float]) -> None:
-        if self.saved == self.step:
+    def _validate_at_launch(self) -> None:
+        """Step 0 is validated, and so is a step whose validation was cut short."""
+        if not self._due(self.config.eval.every) or self.ranks.on_main(lambda: self.metrics.validated(self.step)):
             return
+        self._validate()
+        if self.figures and self.run.checkpoint:
+            self.run.checkpoints.add_metrics(self.run.checkpoint, self.figures, config_values(self.config))
+        elif self.best.is_beaten_by(self.figures):
+            self._save(blocking=True)  # the data workers are about to be forked
+
+    def _validate(self) -> None:
+        if not self.stream.validates:
+            return
+        self._wait_for_save()  # validation forks its workers, and its figures are compared with the checkpoints'
+        with self.stepper.ema.applied():
+            self.figures, records = validate(self.stepper.parallel, self.stream, self.config, self._validation_batch)
+        self.ranks.on_main(lambda: self._log_validation(records))
+
+    def _validation_batch(self, batches: Iterator[Batch]) -> Batch | None:
+        fetched = self.halts.fetch(batches, 1, f"the validation data of step {self.step}")
+        self.halts.watchdog.now(f"validates step {self.step}")
+        return fetched[0] if fetched else None
+
+    def _log_validation(self, records: list[Any]) -> None:
+        picture = None
+        if any(record["shown"] for record in records):
+            picture = self.run.folder / "samples" / f"step_{self.step:08d}.png"
+            with writing(picture):
+                picture.parent.mkdir(exist_ok=True)
+                self.model.draw(records, picture)
+        self.metrics.write(self.step, self.figures, picture if picture and picture.exists() else None)
+        if 0 < self.step < self.steps:
+            self.metrics.draw_curves()
+
+    def _save(self, blocking: bool) -> None:
+        if self.saved_step == self.step:
+            return
+        self.halts.watchdog.now(f"saves step {self.step}")
         self.stepper.stop_if_diverged()
         self.stepper.parallel.share_buffers()
-        shares = self.ranks.gather(self.stream.state())
-        cursors = {lane: cursor for share in shares for lane, cursor in share["cursors"].items()}
-        before = self.run.checkpoint.state if self.run.checkpoint else {"step": 0, "samples": 0}
+        weights, base = self.left_out.remove_from(model_tensors(self.model))
         state = {
             "step": self.step,
-            "samples": before["samples"] + (self.step - before["step"]) * self.config.train.global_batch_size,
+            "samples": self.samples,
             "config": config_values(self.config),
-            "stream": shares[0] | {"cursors": cursors},
-            "metrics": figures,
+            "stream": self.stream.merge(self.ranks.gather(self.position)),
+            "metrics": self.figures,
+            "base": base,
+            "facts": self.facts,
         }
-        self.run.checkpoints.save(self.stepper.tensors(), state)
-        self.saved = self.step
+        self.run.checkpoints.save(weights | self.stepper.state_tensors(), state, self.best.paths, blocking)
+        self.saved_step = self.step
+
+    def _wait_for_save(self) -> None:
+        self.halts.watchdog.now("waits until a checkpoint is written")
+        self.run.checkpoints.wait()
+
+    def _announce(self) -> None:
+        layout, parameters = self.run.layout, list(self.model.parameters())
+        trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
+        log.info(
+            "training %.2fM of %.2fM parameters for %d steps in %s on %d x %s (%s)",
+            trained / 1e6, sum(parameter.numel() for parameter in parameters) / 1e6, self.steps, layout.precision,
+            self.ranks.size, self.ranks.device.type, layout.parallel if self.ranks.size > 1 else "one process",
+        )  # fmt: skip

@@ -1,5 +1,6 @@
 """The processes of a run, and how they agree on small things without waiting for the GPU."""
 
+import copy
 import os
 import signal
 import threading
@@ -31,15 +32,25 @@ class Ranks:
         self.device: torch.device = torch.device("cpu") if on_cpu else self._state.device
         self.is_main = self.rank == 0
         refuse_lost_processes(self.size)
+        self.host = self._new_group()
+
+    def for_another_thread(self) -> "Ranks":
+        """The same processes in another group, since a group's calls must come in one order. All ranks call this."""
+        twin = copy.copy(self)
+        twin.host = self._new_group()
+        return twin
+
+    def _new_group(self) -> Any:
         # The long timeout covers a download or an index that one process makes while the others wait.
-        self.host: Any = dist.new_group(backend="gloo", timeout=timedelta(hours=3)) if self.size > 1 else None
+        return dist.new_group(backend="gloo", timeout=timedelta(hours=3)) if self.size > 1 else None
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=self.host)
+        with explaining_lost_contact():
+            dist.all_gather_object(values, value, group=self.host)
         return values
 
     def collect(self, value: T) -> list[T]:
@@ -47,14 +58,16 @@ class Ranks:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size if self.is_main else []
-        dist.gather_object(value, values or None, dst=0, group=self.host)
+        with explaining_lost_contact():
+            dist.gather_object(value, values or None, dst=0, group=self.host)
         return values
 
     def sum(self, values: list[float]) -> list[float]:
         if self.size == 1:
             return values
         tensor = torch.tensor(values, dtype=torch.float64)
-        dist.all_reduce(tensor, group=self.host)
+        with explaining_lost_contact():
+            dist.all_reduce(tensor, group=self.host)
         return tensor.tolist()
 
     def on_main(self, action: Callable[[], T]) -> T:
@@ -93,6 +106,18 @@ class Ranks:
         if self.size > 1 and dist.is_initialized():
             self.gather(None)
             dist.destroy_process_group()
+
+
+@contextmanager
+def explaining_lost_contact() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "gloo/transport" not in str(error):
+            raise
+        raise RunError(
+            f"lost contact with another process, which failed or was killed: see its output. gloo says: {error}"
+        ) from None
 
 
 class StopRequest:

@@ -16,9 +16,7 @@ from .optimizers.state import Load
 from .parallel import Parallel
 from .protocols import Batch, Model, Term, seed_torch, to_device
 from .ranks import Ranks
-from .run.checkpoints import Checkpoint, model_tensors
 from .run.launcher import Layout
-from .run.tensors import load_tensors, stored_shapes
 from .settings import RunConfig
 from .tally import Tally
 
@@ -35,10 +33,6 @@ class Stepper:
             self.parallel = Parallel(model, layout, ranks)
             self.optimizers = Optimizers(model, config.optimizer, ranks.device, layout.precision == "fp16")
             self.ema = EMA(model, config.train.ema)
-
-    @property
-    def average(self) -> EMA:
-        return self.ema
 
     def step(self, step: int, batches: list[Batch]) -> tuple[Tally, dict[str, float]]:
         """Returns the loss terms, and the global batch's counts with its `flops`."""
@@ -126,21 +120,3 @@ class Stepper:
 
     def restart_ema(self) -> None:
         self.ema.restart()
-
-    def tensors(self) -> dict[str, torch.Tensor]:
-        return model_tensors(self.model) | self.state_tensors()
-
-    def start_from(self, checkpoint: Checkpoint) -> None:
-        """Earlier weights, and nothing else."""
-        checkpoint.load_weights(self.model, strict=False)
-        self.restart_ema()
-
-    def restore(self, checkpoint: Checkpoint) -> None:
-        self.check_edits(checkpoint.state["config"])
-        stored = stored_shapes(checkpoint.path)
-        weights = model_tensors(self.model)
-        misfits = [key for key, tensor in weights.items() if stored.get(key) != tensor.shape]
-        if misfits:
-            raise RunError(f"{checkpoint.path} does not fit this model: {', '.join(misfits[:8])}")
-        load_tensors(weights, checkpoint.path, self.ranks.host)
-        self.restore_state(stored, lambda tensors: load_tensors(tensors, checkpoint.path, self.ranks.host))

@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
-from contextlib import AbstractContextManager, closing, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +25,6 @@ class _Status(NamedTuple):
     sources: list[str]  # of each usable sample
     skipped: int
     finished: bool
-    stop_signal: int
 
 
 class _Place(NamedTuple):
@@ -56,22 +55,22 @@ class _Progress:
 
 
 def validate(
-    parallel: Parallel, stream: Stream, config: RunConfig, interrupted: Callable[[], int] = lambda: 0
+    parallel: Parallel,
+    stream: Stream,
+    config: RunConfig,
+    next_batch: Callable[[Iterator[Batch]], Batch | None] = lambda batches: next(batches, None),
 ) -> tuple[dict[str, float], list[Any]]:
-    """The `val/` figures on all ranks, and the model's records on the main one. Both are empty after a stop."""
+    """The `val/` figures on all ranks, and the model's records on the main one."""
     model, ranks = parallel.model, parallel.ranks
     batches = stream.validation(config.eval.batch_size or config.train.micro_batch_size, config.eval.max_samples)
     progress = _Progress(config.eval.generate_samples, len({source.name for source in stream.validation_sources}))
     tally, records = Tally(), {}
-    model.eval()
-    parallel.share_buffers()
     bar = tqdm(desc="validating", unit=" samples", leave=False, disable=None if ranks.is_main else True)
-    with bar, closing(batches), torch.no_grad(), parallel.autocast(), _uncompiled(config):
+    with bar, closing(batches), _evaluating(parallel), _uncompiled(config):
         while True:
-            batch = next(batches, None)
-            statuses = ranks.gather(_status(batch, interrupted()))
-            stopped = any(status.stop_signal for status in statuses)
-            if stopped or all(status.finished for status in statuses):
+            batch = next_batch(batches)
+            statuses = ranks.gather(_status(batch))
+            if all(status.finished for status in statuses):
                 break
             places = [progress.advance(status) for status in statuses]
             if parallel.sharded:
@@ -88,10 +87,6 @@ def validate(
             if statuses[ranks.rank].sources:
                 tally.add(terms, batch)
                 records[places[ranks.rank].samples_before] = _marked(record, places[ranks.rank])
-    parallel.reshard()
-    model.train()
-    if stopped:
-        return {}, []
     if not progress.seen:
         raise RunError(
             f"validation has no usable sample ({progress.skipped} were skipped): check data.val, or set data.val=[]"
@@ -103,10 +98,22 @@ def validate(
     return {f"val/{name}": value for name, value in values.items()}, ordered
 
 
-def _status(batch: Batch | None, stop_signal: int) -> _Status:
+@contextmanager
+def _evaluating(parallel: Parallel) -> Iterator[None]:
+    parallel.model.eval()
+    parallel.share_buffers()
+    try:
+        with torch.no_grad(), parallel.autocast():
+            yield
+    finally:
+        parallel.reshard()
+        parallel.model.train()
+
+
+def _status(batch: Batch | None) -> _Status:
     if batch is None:
-        return _Status([], 0, True, stop_signal)
-    return _Status(batch["sources"], batch["skipped"], False, stop_signal)
+        return _Status([], 0, finished=True)
+    return _Status(batch["sources"], batch["skipped"], finished=False)
 
 
 def _own_or_borrowed(batch: Batch | None, statuses: list[_Status], parallel: Parallel) -> Batch | None:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from ..checkpoints import read_checkpoint
+from ..checkpoints import find_weights
 from ..loading import load_exactly
 from ..task import ModelError
 from .build import loads_weights
@@ -29,19 +29,21 @@ def load_reference(task: VLMNetwork, origin: str | None) -> VLMNetwork:
     stored = None
     if origin and loads_weights():
         folder = Path(origin).expanduser()
-        stored = read_checkpoint(folder, "model.")
+        stored = find_weights(folder, "model.")
         if not stored:
             name = str(folder / "export") if (folder / "export").is_dir() else origin
             config = replace(config, name=name, vision_encoder=None, language_model=None)
-        elif any(".lora_" in name for name in stored[0]):
+        elif any(".lora_" in name for name in stored.weights):
             config = replace(config, lora=task.config.lora)
     with torch.random.fork_rng(devices=[]):  # weights that start at random come out as the task's did
         torch.set_rng_state(task.initial_random_state)
         reference = VLMNetwork(config, task.processor, task.stop_id, task.chunk_tokens)
     if stored:  # a checkpoint may leave out the frozen weights, which the base model has supplied
+        stored.check_base(reference.model.state_dict())
         names = {name.replace(".base_layer.", "."): name for name in reference.model.state_dict()}
-        weights = {names.get(name, name): tensor for name, tensor in stored[0].items()}
-        load_exactly(reference.model, reference.model.state_dict() | weights, origin)
+        weights = {names.get(name, name): tensor for name, tensor in stored.weights.items()}
+        rest = {name: tensor for name, tensor in reference.model.state_dict().items() if name not in weights}
+        load_exactly(reference.model, rest | weights, origin)  # in this order, a stored weight wins over its tied twin
     ours, theirs = ((each.model.config.model_type, each.text_config.vocab_size) for each in (task, reference))
     if ours != theirs:
         raise ModelError(

@@ -17,6 +17,7 @@ from .network import VLMNetwork
 from .objectives import OBJECTIVES
 from .predictions import draw_predictions, record_predictions, score_predictions
 from .reference import adapters_off_is_exact, fingerprint, load_reference
+from .scores import CORPUS_SCORES, SCORES
 from .scores.settings import VLMMetrics
 from .settings import VLMConfig, VLMLoss
 
@@ -122,6 +123,9 @@ class VLMTask(VLMNetwork):
 
     def summarize(self, records: list[Record]) -> dict[str, float]:
         return score_predictions(self, records)
+
+    def higher_is_better(self, metric: str) -> bool | None:
+        return True if metric in SCORES | CORPUS_SCORES else super().higher_is_better(metric)
 
     def draw(self, records: list[Record], path: Path) -> None:
         draw_predictions(self, records, path)

@@ -130,12 +130,13 @@ class Job:
             process.join()
 
     def wait(self, code=0, seconds=150):
+        """`code` is the exit code of all ranks, or a list with that of each."""
         deadline = time.monotonic() + seconds
         for process in self.processes:
             process.join(max(0, deadline - time.monotonic()))
         codes = [process.exitcode for process in self.processes]
         self.kill()
-        assert codes == [code] * len(codes), self.output()
+        assert codes == (code if isinstance(code, list) else [code] * len(codes)), self.output()
         return self.output()
 
 

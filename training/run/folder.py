@@ -19,12 +19,13 @@ from ..protocols import Model
 from ..ranks import Ranks
 from ..settings import RunConfig
 from . import relaunch
-from .checkpoints import Checkpoint, Checkpoints, find_checkpoint
+from .checkpoints import Checkpoint
 from .edits import Edit, find_edits, with_effect
 from .export import check_destination, export
 from .history import History, keep_export, read_history, record_finish, record_launch
 from .launcher import agree_with_launcher
 from .records import read_metrics
+from .saving import Checkpoints
 from .trackers import tracker_names
 
 log = logging.getLogger("triptych")
@@ -80,7 +81,7 @@ class Run:
     def finish(self, build_model: Callable[[], Model]) -> None:
         """Let the other ranks go, and write `export/` from the last checkpoint through a fresh model on the CPU."""
         self.ranks.close()
-        if self.is_finished or not self.ranks.is_main or not (checkpoint := find_checkpoint(self.folder)):
+        if self.is_finished or not self.ranks.is_main or not (checkpoint := self.checkpoints.last):
             return
         if self._exports:
             gc.collect()  # the trained model is held in reference cycles
