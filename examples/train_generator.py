@@ -368,7 +368,7 @@ def prepare(config: Config) -> None:
     shards = str(config.data.train[0].path) if config.data.train else None
     if config.prepare.pictures and shards and not any(Path(shards).expanduser().glob("*.tar")):
         side = f"data.image_size={config.data.image_size}"
-        commands.append(["tools.encode", tokenizer, config.prepare.pictures, shards, side, "--flip"])
+        commands.append(["tools.encode", tokenizer, config.prepare.pictures, shards, side])
     search_path = os.pathsep.join(sys.path)
     for words in commands:
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:

@@ -9,8 +9,8 @@ data:
   num_workers: 0
 model: {tokenizer: runs/tokenizer_demo, layers: 2, width: 96, heads: 3, dropout: 0}
 metrics: {guidance: 2.0, grid_classes: 18}
-train: {steps: 1500, global_batch_size: 32, micro_batch_size: 16}
+train: {steps: 1000, global_batch_size: 32, micro_batch_size: 16}
 optimizer: {kind: muon, lr: 6.0e-3, warmup_steps: 30, schedule: linear}
 checkpoint: {every: 500}
-eval: {every: 750, batch_size: 72}
+eval: {every: 500, batch_size: 72}
 log: {every: 50}
