@@ -116,8 +116,8 @@ class TokenRecipe(Recipe):
 
     def _label(self, sample: Sample) -> int:
         label = sample.label()
-        if has_codes(sample) and not sample.config.label_field:
-            label = sample.row.get("json.label", label)  # unlike `cls`, it tells the folder "7" from the number 7
+        if has_codes(sample) and not sample.config.label_field and "label" in sample.row:
+            label = sample.row["label"]  # unlike `cls`, the `json` tells the folder "7" from the number 7
         if label is None or label == -1:  # the Hub's mark for a withheld label
             raise sample.lacks("label", "no_label")
         number = self.class_number(label)
@@ -137,7 +137,7 @@ class TokenRecipe(Recipe):
 
     def _check_origin(self, sample: Sample, codes: torch.Tensor) -> None:
         """A mismatch is the whole source's, so it ends the run."""
-        written_by, side = sample.row.get("json.tokenizer"), sample.row.get("json.image_size")
+        written_by, side = sample.row.follow("json.tokenizer"), sample.row.follow("json.image_size")
         if written_by is None and not self.config.trust_unmarked_shards:
             raise DataError(
                 f"{sample.origin} does not say which tokenizer wrote it: encode the pictures again, "
