@@ -72,15 +72,15 @@ class _QwenVL(StockFamily):
     def _patches(self, frames: torch.Tensor, depth: int) -> tuple[torch.Tensor, torch.Tensor]:
         """(T, 3, H, W) to (patches, depth, patch * patch, 3), and their grid.
 
-        Colours stay last, so whole rows of a patch move at once.
+        Colours stay last, so that a line of a patch is one run of bytes, which NumPy moves as a single item.
         """
         count, _, height, width = frames.shape
         rows, columns = height // self.cell, width // self.cell
-        cells = frames.permute(0, 2, 3, 1).reshape(
-            count // depth, depth, rows, self.merge, self.patch, columns, self.merge, self.patch * 3
-        )
-        patches = cells.permute(0, 2, 5, 3, 6, 1, 4, 7).reshape(-1, depth, self.patch**2, 3)
-        return patches, torch.tensor([[count // depth, height // self.patch, width // self.patch]])
+        pixels = frames.permute(0, 2, 3, 1).contiguous().numpy()
+        lines = pixels.reshape(-1).view(f"V{3 * self.patch * pixels.itemsize}")
+        cells = lines.reshape(count // depth, depth, rows, self.merge, self.patch, columns, self.merge)
+        patches = cells.transpose(0, 2, 5, 3, 6, 1, 4).flatten().view(pixels.dtype).reshape(-1, depth, self.patch**2, 3)
+        return torch.from_numpy(patches), torch.tensor([[count // depth, height // self.patch, width // self.patch]])
 
     def _video_bounds(self, config: VLMData) -> Any:
         """Our `min_pixels` is for a frame and `video_max_pixels` for the video, so one of them must be converted."""
