@@ -146,6 +146,13 @@ def test_a_crowd_is_neither_a_box_nor_an_absence_and_a_wrong_box_skips_its_pictu
     assert "a.jpg: the no at [190.0, 0.0, 340.0, 10.0] does not lie in" in (tmp_path / "out/skipped.txt").read_text()
 
 
+@pytest.mark.parametrize("name", [None, " "])
+def test_a_box_of_a_class_without_a_name_skips_its_picture(tmp_path, name):
+    source = write_coco(tmp_path, change=lambda content: content["categories"][1].update(name=name))
+    assert sorted(prepared(source, tmp_path / "out", "--find", "all")) == ["b_v2_all", "empty_all"]
+    assert "named category" in (tmp_path / "out/skipped.txt").read_text()
+
+
 def test_a_detection_set_keeps_its_own_splits(tmp_path):
     write_voc(tmp_path / "voc")
     (tmp_path / "voc/ImageSets/Main").mkdir(parents=True)
@@ -169,3 +176,17 @@ def test_yolo_labels_beside_their_pictures_need_the_names_of_their_classes(tmp_p
         prepared(folder, tmp_path / "out")
     (folder / "classes.txt").write_text("red\nno\n")
     assert_boxes_cover_the_paint(prepared(folder, tmp_path / "out"))
+
+
+@pytest.mark.parametrize("name", ["raccoon", "coco-original/instances_train2017.json"])
+def test_real_boxes_prepare_check_and_train(real_data, tmp_path, capsys, name):
+    jobs.run("tools.prepare", real_data / name, tmp_path / "boxes", "--max-side", 256)
+    assert not (tmp_path / "boxes/skipped.txt").exists()
+    capsys.readouterr()
+    _, *words = jobs.arguments("vlm", tmp_path / "checked", tmp_path / "boxes")
+    jobs.run("tools.check", *words, "--samples", 16, "--json")
+    report = json.loads(capsys.readouterr().out)
+    answers = [json.loads(sample["target"].removesuffix("<|im_end|>")) for sample in report["samples"]]
+    numbers = [number for answer in answers for entry in answer for number in entry["bbox_2d"]]
+    assert not report["skipped"] and min(numbers) >= 0 and 256 < max(numbers) <= 1000
+    assert jobs.train("vlm", tmp_path / "run", tmp_path / "boxes")[-1]["source/boxes/samples"] == 32

@@ -46,6 +46,11 @@ ROWS = {
     "frame list": {"video": ["frames/2.jpg", "frames/10.jpg"], "fps": 4, "messages": turns("<video>What?", "two")},
     "frame folder": {"video": "frames", "messages": turns("<video>What?", "three")},
     "both": {"image": "9.jpg", "video": "clip.mp4", "messages": turns("<video><image>Same?", "hardly")},
+    "path in a tag": {"messages": turns("Picture 1: <img>10.jpg</img>\nAnd <img>11.jpg</img>?", "both")},
+    "turns in a cell": {"messages": json.dumps(turns([{"type": "image", "image": "3.jpg"}, "What?"], "3.jpg"))},
+    "two pictures, one caption": {"images": ["1.jpg", "0.jpg"], "caption": "before and after"},
+    "references": {"image": "0.jpg", "question": "Colour?", "answers": ["red", "pink", "pink"]},
+    "boxes": {"image": "5.jpg", "messages": turns("Where?", "<bbox>"), "Objects": '{"BBox": [[1, 2, 30, 20]]}'},
     "inline": {"image": base64.b64encode(files.jpeg(0, (77, 33))).decode(), "question": "Held?", "answer": "yes"},
 }
 
@@ -128,6 +133,33 @@ def test_questions_in_a_table_keep_their_answers(folder, trained, capsys, header
     assert f"question = {header[1]}" in printed and f"answer = {header[2]}" in printed
     same = [{"image": image, "messages": turns(question, answer)} for image, question, answer, _ in rows]
     assert trained(folder / "out/train") == trained(files.write_jsonl(folder / "same.jsonl", same))
+
+
+def test_an_answer_column_alone_is_an_answer_and_not_a_caption(folder, trained):
+    source = write_table(folder / "rows.csv", [["image", "kind"], ["0.jpg", "red"]])
+    ((_, target, media),) = trained(prepare(source, folder / "out", "--answer-column", "kind") / "train")
+    assert target == "red<|im_end|>" and len(media) == 1
+
+
+def test_an_ignored_field_is_left_out_at_any_depth_and_a_bad_answer_is_listed(folder):
+    asked, answer = turns("Why?", "so")
+    rows = [{"id": "a", "messages": [asked, answer | {"thinking": "hm"}]}, {"messages": [asked, answer], "label": 0}]
+    prepare(files.write_jsonl(folder / "rows.jsonl", rows), folder / "out", "--ignore-column", "thinking")
+    (sample,) = samples_of(folder / "out")
+    assert json.loads(sample.fields["json"]) == {"id": "a", "messages": [asked, answer]}
+    assert "line 2: label=0 marks its answer as bad" in (folder / "out/skipped.txt").read_text()
+
+
+def test_classes_named_0_and_1_are_no_flags_and_one_picture_keeps_both(folder):
+    source = write_table(folder / "rows.csv", [["image", "label"], ["0.jpg", 0], ["0.jpg", 1], ["1.jpg", 0]])
+    assert sorted(sample.label() for sample in samples_of(prepare(source, folder / "out"))) == [0, 0, 1]
+
+
+def test_a_row_that_would_mean_something_else_once_stored_is_listed_and_left_out(folder):
+    rows = [{"messages": turns("Sum?", "1 + 1 is 2"), "result": "2"}, {"question": "Sum?", "result": "3"}]
+    prepare(files.write_jsonl(folder / "rows.jsonl", rows), folder / "out", "--answer-column", "result")
+    assert "line 1: once stored, it would have other references" in (folder / "out/skipped.txt").read_text()
+    assert [json.loads(s.fields["json"]) for s in samples_of(folder / "out")] == [{"question": "Sum?", "answer": "3"}]
 
 
 def test_vlmevalkit_s_table_with_held_and_shared_pictures(folder, trained):

@@ -89,7 +89,7 @@ def prepare(arguments: argparse.Namespace, folder: Path) -> list[str]:
     (folder / ".catalogue").unlink()
     counts = {split: writer.count for split, writer in output.writers.items() if writer.count}
     if not counts:
-        raise DataError(f"{arguments.input} gave no sample. {skipped.first}")
+        raise DataError(f"{arguments.input} gave no sample. {skipped.first or 'It has no rows'}")
     output.describe()
     summary = [
         f"{split}: {count} samples in {arguments.output / output.place(split)}" for split, count in counts.items()

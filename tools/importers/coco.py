@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from data import BadSample, DataError
-from data.sample import as_text
+from data.row import as_text, is_empty
 from data.sources.splits import split_in
 
 from .boxes import Box, Labelled, box_questions, stated_size
@@ -104,7 +104,8 @@ def _captioned(name: str, folder: Path, texts: list[Any]) -> Item:
 
 
 def _instances(content: dict[str, Any], path: Path, options: Options) -> list[Labelled | Item]:
-    classes = {str(category["id"]): str(category["name"]).strip() for category in content["categories"]}
+    named = [category for category in content["categories"] if not is_empty(category["name"])]
+    classes = {str(category["id"]): str(category["name"]).strip() for category in named}
     names = [clean_name(image["file_name"]) for image in content["images"]]
     folder = media_folder(path, names, options)
     pictures: dict[str, Labelled | Item] = {
@@ -128,6 +129,6 @@ def _instances(content: dict[str, Any], path: Path, options: Options) -> list[La
             x, y, width, height = map(float, entry["bbox"])
             picture.boxes.append(Box(label, (x, y, x + width, y + height)))
         except (KeyError, TypeError, ValueError):  # an answer without this box would be wrong
-            problem = f"annotation {entry.get('id')} lacks a listed category_id, or a bbox of four numbers"
+            problem = f"annotation {entry.get('id')} lacks the id of a named category, or a bbox of four numbers"
             pictures[number] = bad_item(f"{path} image {number}", problem)
     return list(pictures.values())

@@ -24,7 +24,7 @@ Samples = Callable[[], Iterable[Sample | Item]]  # one pass over the input; an `
 _LOOKED_AT = 50
 _FLAGS_FOR_SETTINGS = {
     r"ignore_fields: \[(.*?)\]": r"--ignore-column \1",
-    r"(?:in )?(?:[Tt]he source's |its )ignore_fields": "--ignore-column",
+    r"in (?:the source's |its )?ignore_fields": "with --ignore-column",
     r"(?:[Tt]he source's )?\b(?:image|video)_field": "--media-column",
     r"(?:[Tt]he source's )?\b(text|question|answer)_field": r"--\1-column",
     r"the source's config\b": "--config",
@@ -70,7 +70,8 @@ def asks_something(sample: Sample) -> bool:
 
 def read_rows(path: Path, samples: Samples, options: Options, bare: bool = False, say: bool = True) -> Iterator[Item]:
     """With `bare`, a medium needs no text. With `say`, the columns that were chosen are printed at the end."""
-    captioned, whole, unanswered = FieldReport(), FieldReport(), 0
+    captioned, whole = FieldReport(), FieldReport()
+    unanswered = uncaptioned = 0
     with with_flag_names():
         folder = _folder_of_media(path, samples, options) if path.is_file() and not options.media else None
         for sample in samples():
@@ -88,10 +89,13 @@ def read_rows(path: Path, samples: Samples, options: Options, bare: bool = False
                 continue
             (captioned if item.row is None else whole).add(_report(sample))
             unanswered += item.row is not None and conversation.turns[-1].role != "assistant"
+            uncaptioned += item.row is None and not item.captions and item.label is None
             yield item
     for report in (captioned, whole):
         if say and report.rows:
             say_columns(", ".join(report.layouts), report.roles, report.unused, kept=report is whole)
+    if uncaptioned:
+        print(f"media without a caption or class: {uncaptioned}")
     if unanswered:
         print(f"rows without an answer, which can be predicted but not trained on: {unanswered}")
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from .rows import read_rows, source_config, with_flag_names
 
 
 def read_source(path: Path, options: Options) -> Iterator[Item]:
-    with with_flag_names():
+    with with_flag_names(), _each_warning_once():
         sources = _splits_of(path, options) if path.is_dir() else []
         sources = sources or [_open(path, options, None)]
     config = source_config(path, options, list(itertools.islice(sources[0], 50 if options.media_column else 0)))
@@ -41,6 +42,23 @@ def _splits_of(folder: Path, options: Options) -> list[Source]:
     if total and (others := total - sum(source.size or 0 for source in sources)):
         print(f"samples outside the train, val and test splits, which are left out: {others}")
     return sources
+
+
+@contextlib.contextmanager
+def _each_warning_once() -> Iterator[None]:
+    """Every split of a folder would report the same files that are passed over."""
+    log, said = logging.getLogger("triptych"), set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        was_said = record.getMessage() in said
+        said.add(record.getMessage())
+        return not was_said
+
+    log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_new)
 
 
 def _open(path: Path, options: Options, split: str | None) -> Source:
