@@ -31,6 +31,9 @@ class BatchFields(TypedDict):
     index: NotRequired[int]  # in training: the micro-batch's number in the run
     skips: NotRequired[list[Any]]  # in validation: the bad samples that were left out
     skipped: NotRequired[int]  # and their number
+    number: NotRequired[int]  # in validation: the batch's number in the pass
+    rows_read: NotRequired[list[int]]  # and the numbers of the rows that it was made from, bad ones included
+    positions: NotRequired[list[tuple[int, int]]]  # and for each example, its row's number and its place in that row
 
 
 class TokenizerBatch(BatchFields):

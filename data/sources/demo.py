@@ -33,6 +33,7 @@ WORDS = [
 _SIDE, _VERSION = 64, 1
 _CAPTION = "a {colour} {shape} at the {place}"
 _CELLS = 10  # a scene's boxes lie on a grid of this many cells a side, so no digit of an answer is left to chance
+_SCENE_COLOURS = ("red", "green", "blue")
 Box = tuple[int, int, int, int]  # left, top, right, bottom
 
 
@@ -123,7 +124,7 @@ def _write_scenes(folder: Path, count: int, rng: random.Random, shapes: int) -> 
             cell_height = round(cell_width * rng.uniform(0.75, 1.33))
             image = Image.new("RGB", (_CELLS * cell_width, _CELLS * cell_height), _colour(rng, 0, 50))
             names, boxes = [], []
-            for colour, cells in zip(rng.sample(list(COLOURS), shapes), _boxes_apart(shapes, rng), strict=True):
+            for colour, cells in zip(rng.sample(_SCENE_COLOURS, shapes), _boxes_apart(shapes, rng), strict=True):
                 left, top, right, bottom = cells
                 box = left * cell_width, top * cell_height, right * cell_width, bottom * cell_height
                 shape = rng.choice(SHAPES)
@@ -140,9 +141,9 @@ def _boxes_apart(count: int, rng: random.Random) -> list[Box]:
     while True:
         boxes = []
         for _ in range(count):
-            width, height = rng.randint(3, 4), rng.randint(3, 4)
-            left, top = rng.randint(0, _CELLS - width), rng.randint(0, _CELLS - height)
-            boxes.append((left, top, left + width, top + height))
+            side = rng.randint(3, 4)
+            left, top = rng.randint(0, _CELLS - side), rng.randint(0, _CELLS - side)
+            boxes.append((left, top, left + side, top + side))
         if not any(itertools.starmap(_overlap, itertools.combinations(boxes, 2))):
             return boxes
 
@@ -209,8 +210,8 @@ _SETS: dict[str, tuple[Callable[[Path, int, random.Random], None], tuple[int, in
     "shapes": (_write_shapes, (4000, 200), "shards"),
     "shape_pairs": (_write_shape_pairs, (2000, 200), "shards"),
     "drawings": (_write_drawings, (8000, 360), "shards"),
-    "one_shape": (partial(_write_scenes, shapes=1), (2000, 100), "shards"),
-    "scenes": (partial(_write_scenes, shapes=3), (6000, 100), "shards"),
+    "one_shape": (partial(_write_scenes, shapes=1), (1600, 100), "shards"),
+    "scenes": (partial(_write_scenes, shapes=3), (6400, 100), "shards"),
     "words": (_write_words, (12000, 1000), "words.arrow"),
     "motion": (_write_motion, (2000, 200), "motion.jsonl"),
 }
