@@ -1,39 +1,47 @@
 """The manual's commands and examples run, and the wheel works from another folder."""
 
+import json
 import os
 import re
+import runpy
 import shlex
 import subprocess
 import sys
 import zipfile
+from unittest import mock
 
 import pytest
 
 from data.sources import OPENERS
-from tests.support import files, jobs
+from models import SCORES
+from tests.support import files, jobs, manual
 from tests.support.streams import config_of, keys_of, read
 from tools.keys import key_tables
+from training.optimizers.kinds import KINDS
 
-PAGES = [jobs.ROOT / "README.md", jobs.ROOT / "CONTRIBUTING.md", *sorted((jobs.ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (jobs.ROOT / page).read_text(), re.DOTALL)
+PAGES = [jobs.ROOT / "README.md", jobs.ROOT / "CONTRIBUTING.md", *sorted((jobs.ROOT / "docs").rglob("*.md"))]
 
 
 def test_the_configuration_page_lists_every_key():
     assert (jobs.ROOT / "docs/configuration.md").read_text().endswith(key_tables())
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text().lower(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(jobs.ROOT)))
 def test_links_and_named_files_exist(page):
     text = page.read_text()
     for target, _, heading in (link.partition("#") for link in re.findall(r"\]\((?!http)(.*?)\)", text)):
         assert (page.parent / target).exists()
-        assert not heading or f"# {heading.replace('-', ' ')}\n" in (page.parent / target).read_text().lower()
+        assert not heading or heading in anchors(page.parent / target if target else page)
     assert not [
         name
-        for name in re.findall(r"\b(?:configs|data|models|training|tests)/[\w/]+\.(?:yaml|py|sh)", text)
+        for name in re.findall(
+            r"\b(?:configs|data|models|training|tests|examples|benchmarks)/[\w/]+\.(?:yaml|py|sh)", text
+        )
         if not (jobs.ROOT / name).exists()
     ]
 
@@ -45,17 +53,27 @@ def test_the_readme_s_jobs_run(parts, tmp_path, monkeypatch, capsys):
         (tmp_path / f"photos/images/sample_{index}.jpg").write_bytes(files.jpeg(index))
     (tmp_path / "photos/captions.csv").write_text("".join(f"sample_{index}.jpg,a red square\n" for index in range(30)))
     short = ["train.steps=2", "train.global_batch_size=2", "train.micro_batch_size=2", "data.num_workers=0"]
-    smaller = {  # tiny stand-ins for the Hub's models, and sizes for 30 pictures
-        "check": [f"model.name={parts.smolvlm}", "data.max_pixels=1024"],
-        "train_vlm": [f"model.name={parts.smolvlm}", "data.max_pixels=1024", "metrics.max_new_tokens=2", *short],
-        "train_tokenizer": ["data.val.0.skip=25", *short],
-        "train_mlm": [f"model.text={parts.bert}", f"model.vision={parts.vit}", "data.image_size=32", *short],
-    }
-    lines = [line for block in blocks("README.md", "sh") for line in block.splitlines() if line.startswith("triptych ")]
-    assert len(lines) == 10
-    for _, name, *words in (shlex.split(line.replace("--val-last 200", "--val-last 5")) for line in lines):
-        jobs.run(name if name.startswith("train_") else f"tools.{name}", *words, *smaller.get(name, []))
-    assert "25 samples in 1 shard " in capsys.readouterr().out and (tmp_path / "evaluation/predictions.jsonl").exists()
+    small = [f"model.name={parts.smolvlm}", "data.max_pixels=1024", "metrics.max_new_tokens=2", *short]
+    for line in manual.commands("README.md"):
+        name, *words = shlex.split(line.replace("--val-last 200", "--val-last 5"))
+        manual.run(name, *words, *(small if name in ("check", "train_vlm") else []))
+    assert "25 samples" in capsys.readouterr().out and (tmp_path / "evaluation/predictions.jsonl").exists()
+    assert {run.name for run in (tmp_path / "runs").iterdir()} == {"trial", "vlm_smolvlm_256m"}
+
+
+def test_the_manual_s_fork_trains_with_the_manual_s_optimizer_and_score(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    manual.save_named_blocks("docs/extending.md", tmp_path)
+    short = ["train.steps=2", "eval.max_samples=4", "metrics.max_new_tokens=2", "data.val.0.take=4"]
+    train, evaluate = map(shlex.split, manual.commands("docs/extending.md"))
+    with mock.patch.dict(SCORES), mock.patch.dict(KINDS):
+        runpy.run_path("sgd.py")
+        runpy.run_path("first_word.py")
+        manual.run(*train, *short, "optimizer.kind=sgd", "metrics.scores=[first_word]")
+        manual.run(*evaluate)
+    last, found = jobs.metrics("runs/calm")[-1], json.loads((tmp_path / "evaluation/metrics.json").read_text())
+    assert found["val/loss"] == pytest.approx(last["val/loss/text"] + 0.1 * last["val/loss/calm"])
+    assert found["val/large"] == pytest.approx(last["val/large"]) and "val/first_word" in found
 
 
 def test_the_example_that_adds_a_loss_trains_its_layer_also_under_fsdp(corpus, tmp_path):
@@ -72,7 +90,8 @@ def test_the_example_that_adds_a_loss_trains_its_layer_also_under_fsdp(corpus, t
 
 def test_the_example_that_adds_a_source_streams(tmp_path, monkeypatch):
     monkeypatch.setitem(OPENERS, "lines", None)
-    exec(blocks("docs/extending.md", "python")[0], {})
+    manual.save_named_blocks("docs/extending.md", tmp_path)
+    runpy.run_path(str(tmp_path / "lines.py"))
     (tmp_path / "corpus.txt").write_text("a\nb\nc\n")
     assert sorted(keys_of(read(config_of(f"lines://{tmp_path}/corpus.txt", lanes=1), 1)[0])) == ["0", "1", "2"]
 
