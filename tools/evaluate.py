@@ -16,6 +16,8 @@ from training import RunError, command
 from training.config import config_values
 from training.parallel import Parallel
 from training.ranks import Ranks
+from training.run.checkpoints import find_checkpoint
+from training.run.export import export_record
 from training.run.launcher import Layout, launcher_precision
 from training.validation import validate
 
@@ -35,6 +37,14 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--config", help="use this config's data and settings instead of the model's own")
     parser.add_argument("--output", type=Path, default=Path("evaluation"), help="for " + ", ".join(_PRODUCTS))
     return parser.parse_intermixed_args()
+
+
+def split_of_run(folder: Path) -> dict[str, int]:
+    """The stream options that hold out the same rows as the run did. A model from elsewhere needs none."""
+    if checkpoint := find_checkpoint(folder):
+        return {"holdout_version": checkpoint.state["stream"].get("holdout_version", 1)}
+    record = export_record(folder) or export_record(folder / "export")
+    return {"holdout_version": record["holdout_version"]} if record else {}
 
 
 def move_earlier_aside(output: Path) -> None:
@@ -73,8 +83,10 @@ def main() -> None:
         job, trained = open_model(arguments.model, [*whole_set, *chosen, *overrides], arguments.job, arguments.config)
         config, recipe, model = trained
         config.data.train = [source for source in config.data.train if source.holdout]
+        named = Path(arguments.model).expanduser()
+        split = split_of_run(Path(config.output_dir) if named.suffix in (".yaml", ".yml") else named)
         stream = job.build_stream(
-            config, recipe, seed=config.seed, batch_size=1, rank=ranks.rank, world_size=ranks.size
+            config, recipe, seed=config.seed, batch_size=1, rank=ranks.rank, world_size=ranks.size, **split
         )
     if not stream.validates:
         raise RunError("name a source to evaluate on: this model's run had no validation data")
