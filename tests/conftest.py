@@ -16,6 +16,8 @@ import torch
 
 from tests.support import files
 
+logging.getLogger("c10d-NullHandler-dcp_logger").disabled = True  # pytest would keep two records for each saved tensor
+
 
 def pytest_collection_modifyitems(items):
     for item in items:

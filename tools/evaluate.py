@@ -8,6 +8,7 @@ import argparse
 import itertools
 import json
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from training import RunError, command
 from training.config import config_values
 from training.parallel import Parallel
 from training.ranks import Ranks
-from training.run.checkpoints import find_checkpoint
+from training.run.checkpoints import list_checkpoints, read_state
 from training.run.export import export_record
 from training.run.launcher import Layout, launcher_precision
 from training.validation import validate
@@ -41,8 +42,9 @@ def parse_arguments() -> argparse.Namespace:
 
 def split_of_run(folder: Path) -> dict[str, int]:
     """The stream options that hold out the same rows as the run did. A model from elsewhere needs none."""
-    if checkpoint := find_checkpoint(folder):
-        return {"holdout_version": checkpoint.state["stream"].get("holdout_version", 1)}
+    for checkpoint in [folder, *list_checkpoints(folder / "checkpoints")]:
+        with suppress(OSError, ValueError):  # not a checkpoint, or a damaged one
+            return {"holdout_version": read_state(checkpoint)["stream"].get("holdout_version", 1)}
     record = export_record(folder) or export_record(folder / "export")
     return {"holdout_version": record["holdout_version"]} if record else {}
 

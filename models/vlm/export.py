@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ..base import revision_of
 from ..loading import load_exactly
 from ..task import ModelError
 from .base_files import keep_base_files
@@ -41,6 +42,7 @@ def write_export(task: "VLMTask", folder: Path) -> None:
     task.processor.save_pretrained(folder)
     if _exports_adapter(task):
         task.model.generation_config.save_pretrained(folder)
+        task._peft[0].peft_config["default"].revision = revision_of(task.config.name or "")
         save_adapter(task._peft[0], _base_of_adapter(task), _stored_base(task) or "", folder)
     else:
         model = task._peft[0].merge_and_unload() if task._peft else task.model
@@ -50,7 +52,7 @@ def write_export(task: "VLMTask", folder: Path) -> None:
                 part.dtype = dtype
         model.to(dtype).save_pretrained(folder)
     if base := _stored_base(task):
-        keep_base_files(base, None, task.processor, folder)
+        keep_base_files(base, revision_of(base), task.processor, folder)
 
 
 def read_export(task: "VLMTask", path: str) -> None:
