@@ -35,6 +35,8 @@ def asked_in_text(question, answer="red"):
         PICTURE | {"question": "Colour?", "answers": ["blue", "red", "red"]},
         PICTURE | {"question": "Colour?", "answers": "['red', 'red', 'blue']"},
         PICTURE | {"question": "Colour?", "answers": [{"answer": "red", "answer_id": 1}]},
+        PICTURE | {"question.txt": b"Colour?", "answer.txt": b"red"},
+        PICTURE | {"chat.json": json.dumps([ASKED, ANSWERED], indent=1).encode()},
         PICTURE | {"ques": "Colour?", "ans": "red"},
         PICTURE | {"query": "Colour?", "label": ["red"]},
         PICTURE | {"text": "Colour?", "answer": "red"},
@@ -246,6 +248,17 @@ def test_a_row_that_is_marked_as_bad_is_skipped(row, name, bad, good):
     with pytest.raises(BadSample, match=f"(marked_bad|not_trained): {name}="):
         read(row | {name: bad})
     assert said(row | {name: good}) == "user: Colour? | assistant: red"
+
+
+def test_what_a_downloader_notes_about_a_picture_leaves_its_caption_alone():
+    notes = {
+        "url": "https://example.org/b.jpg",
+        "LICENSE": "?",
+        "title": "IMG_1.JPG",
+        "description": "Why?",
+        "weight": 3,
+    }
+    assert read({"jpg": JPEG, "txt": b"a red card", "json": json.dumps(notes).encode()}).captions == ["a red card"]
 
 
 def test_a_class_is_not_taken_for_a_flag():

@@ -1,5 +1,6 @@
 import os
 import random
+import select
 
 import av
 import numpy as np
@@ -141,3 +142,24 @@ def test_real_files_equal_a_full_decode(real_data):
         assert indices == pytest.approx([len(times) * part / 6 for part in (1, 3, 5)], abs=2.5), path
         indices_in(clip_of(path, FrameSampling(8), random.Random(0)), times, pictures)
     assert clip_of(real_data / "video-formats/video_90.mov", FrameSampling(1)).size == (320, 568)
+
+
+def test_a_decoding_helper_ends_with_its_parent_even_if_another_process_holds_its_pipe():
+    (alive, held_by_helper), (waiting, release) = os.pipe(), os.pipe()
+    if not (parent := os.fork()):
+        try:
+            os.write(held_by_helper, call_guarded(bytes, (1,), 60))
+            os.close(held_by_helper)
+            if not os.fork():  # as a later helper does, it inherits the parent's end of the first one's pipe
+                os.read(waiting, 1)
+        finally:
+            os._exit(0)
+    os.close(held_by_helper)
+    os.waitpid(parent, 0)
+    try:
+        assert os.read(alive, 1) == b"\0"
+        assert select.select([alive], [], [], 60)[0] and os.read(alive, 1) == b""
+    finally:
+        os.write(release, b"x")
+        for end in (alive, waiting, release):
+            os.close(end)

@@ -16,6 +16,7 @@ from ..errors import BadSample, DataError
 
 T = TypeVar("T")
 _helpers: dict[tuple[int, int], tuple[int, Any]] = {}  # one for each process and thread, kept between calls
+_forking: dict[int, threading.Lock] = {}  # one for each process, since a fork may inherit a lock that is held
 
 
 def call_guarded(function: Callable[..., T], arguments: tuple[Any, ...], seconds: float) -> T:
@@ -42,10 +43,13 @@ def call_guarded(function: Callable[..., T], arguments: tuple[Any, ...], seconds
 
 def _fork() -> tuple[int, Any]:
     # `multiprocessing` refuses children to a DataLoader worker.
-    ours, theirs = multiprocessing.Pipe()
-    if pid := os.fork():
-        theirs.close()
-        return pid, ours
+    parent = os.getpid()
+    # One at a time: if another thread's helper inherited `theirs`, this one's crash would not close the pipe.
+    with _forking.setdefault(parent, threading.Lock()):
+        ours, theirs = multiprocessing.Pipe()
+        if pid := os.fork():
+            theirs.close()
+            return pid, ours
     try:
         ours.close()
         gc.freeze()  # what came from the parent, GPU tensors included, must never be freed here
@@ -53,7 +57,10 @@ def _fork() -> tuple[int, Any]:
             signal.signal(number, signal.SIG_IGN)
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         while True:
-            function, arguments, seconds = theirs.recv()  # ends when the parent does
+            while not theirs.poll(1):  # later forks hold `ours` too, so the parent's end may not close the pipe
+                if os.getppid() != parent:
+                    os._exit(0)
+            function, arguments, seconds = theirs.recv()
             signal.setitimer(signal.ITIMER_REAL, seconds + 5)  # in case the parent dies while this is stuck
             try:
                 answer = False, function(*arguments)

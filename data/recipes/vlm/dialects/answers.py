@@ -15,7 +15,7 @@ _ANSWERS = ("answer", "answers", "ans", "truth", "gt", "correct")
 _RESPONSES = ("completion", "output", "outputs", "response", "assistant", "reply", "gpt")
 _LAST_ANSWERS = ("solution", "target", "targets", "suffix", "a", "label", "labels")
 _ANSWER_EXTRAS = frozenset(
-    {"text", "ground", "correct", "final", "gold", "multiple", "choice", "option", "reference", "expected"}
+    {"text", "txt", "ground", "correct", "final", "gold", "multiple", "choice", "option", "reference", "expected"}
     | {"idx", "index", "key", "letter", "content", "str"}
 )
 

@@ -17,7 +17,7 @@ from .turns import holds_turns, read_turns
 # In order of precedence. The loose ones also name things that ask nothing: a search query, a generator's prompt.
 _QUESTIONS = ("question", "questions", "problem", "q", "ques", "instruction")
 _LOOSE_QUESTIONS = ("prompt", "query", "input", "inputs", "user", "human", "request", "prefix")
-_QUESTION_EXTRAS = frozenset({"text", "user", "input", "content", "str", "statement"})
+_QUESTION_EXTRAS = frozenset({"text", "txt", "user", "input", "content", "str", "statement"})
 _ASKS = re.compile(
     r"[?\uff1f]|<(image|video)>|^\W*(describe|what|which|who|where|when|why|how|write|give|provide|explain|tell|list|"
     r"identify|generate|caption|summari[sz]e|transcribe|read|count|name|find|answer|extract|convert|please)\b",
@@ -97,6 +97,7 @@ def _asking_fields(row: Row, anywhere: bool = False) -> list[str]:
         and ("?" in value or "\uff1f" in value)
         and (anywhere or value.rstrip()[-1] in "?\uff1f")
         and "://" not in value
+        and any(map(str.isalpha, value))  # LAION writes "?" for an unknown licence
         and not value.startswith(("{", "["))
         and words_of(row.spelled(name)).isdisjoint(_ABOUT_THE_MEDIUM)
     ]

@@ -78,7 +78,9 @@ def holds_turns(value: Any) -> bool:
 
 
 def _is_whole_conversation(name: str, value: Any) -> bool:
-    if isinstance(value, str) and value.startswith("[{"):
+    if isinstance(value, bytes) and name.lower().endswith(".json"):  # a shard's member, such as `chat.json`
+        value = value.decode(errors="replace").strip()
+    if isinstance(value, str) and value.startswith("["):
         value = unpacked(value)
     if not isinstance(value, list | dict) or not value:
         return False
