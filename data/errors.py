@@ -2,6 +2,9 @@
 
 import re
 
+# Reasons for which a row is left out because it asks to be. Such rows are counted, and are no sign of broken data.
+LEFT_OUT_ON_PURPOSE = ("marked_bad", "not_trained")
+
 
 def redact(text: str) -> str:
     """Messages reach logs, so every URL in them loses its credentials and query."""

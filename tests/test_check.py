@@ -86,7 +86,8 @@ def test_public_files_with_tools_reasoning_and_preferences_lose_no_row(check, re
     assert (len(found["samples"]), found["skipped"], found["unused_fields"]) == (rows, {}, {path.stem: []})
 
 
-def test_vqa_rad_trains_with_only_its_root_set(real_data, tmp_path):
+def test_vqa_rad_trains_with_only_its_root_set(real_data, tmp_path, caplog):
     source = {"path": real_data / "vqa-rad/train.json", "root": real_data / "vqa-rad/images"}
     rows = jobs.train("vlm", tmp_path, [source])
+    assert "answer from answer; media in 100% of 512 rows; unused fields: qid, image_organ," in caplog.text
     assert rows[-1]["loss"] < rows[0]["loss"] and not any(key.startswith("skipped") for key in rows[-1])

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from data import DataError, Stream
-from data.stream.lane import too_many_skips
-from data.stream.stream import counted, skip_log
+from data.stream.skips import skip_log, too_many_skips
+from data.stream.summary import counted
 from training import command
 
 from .inspection import Inspection, inspect
