@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint benchmark
+.PHONY: setup demo test lint benchmark gpu-check
 
 setup: .venv/installed
 
@@ -18,6 +18,10 @@ lint: .venv/installed-dev
 
 benchmark: .venv/installed-dev
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# GPU_PYTHON names an environment that is installed already, such as a GPU image's own.
+gpu-check: $(if $(GPU_PYTHON),,.venv/installed-dev)
+	$(or $(GPU_PYTHON),$(BIN)/python) -m benchmarks.gpu_check $(ARGS)
 
 .venv/installed: requirements.txt constraints.txt
 	$(PYTHON) -m venv .venv
