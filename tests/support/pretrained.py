@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 import torch
 import transformers as hf
 import trl
@@ -39,6 +40,8 @@ def real_template(name):
 
 
 def qwen_folder(root, family):
+    if family not in hf.CONFIG_MAPPING:
+        pytest.skip(f"transformers {hf.__version__} has no {family}")
     folder = root / family
     if not folder.exists():
         torch.manual_seed(0)
