@@ -90,7 +90,7 @@ def trained(tmp_path, capsys):
 
 
 def prepare(source, output, *words):
-    jobs.run("tools.prepare", source, output, *(words if "--val" in words else (*words, "--val", 0)))
+    jobs.run("tools.prepare", source, output, *(words if {"--val", "--val-last"} & {*words} else (*words, "--val", 0)))
     return output
 
 
@@ -330,6 +330,14 @@ def test_the_datasets_library_loads_samples_whose_members_differ(folder):
     loaded = datasets.load_dataset(str(folder / "rows/train"), split="train", cache_dir=folder / "cache")
     by_key = {row["__key__"]: row for row in loaded}
     assert by_key["text"]["json"]["messages"] == ROWS["text"]["messages"] and by_key["many"]["11.jpg"].width == 32
+
+
+def test_the_datasets_library_loads_arrow_output_beside_a_list_of_skips(folder):
+    source = write_table(folder / "rows.csv", [[f"{index}.jpg", f"card {index}"] for index in range(13)])
+    prepare(source, folder / "out", "--format", "arrow", "--val-last", 2)
+    loaded = datasets.load_dataset(str(folder / "out"), cache_dir=folder / "cache")
+    assert "12.jpg" in (folder / "out/skipped.txt").read_text() and len(loaded["train"]) == 10
+    assert sorted(loaded["validation"]["caption"]) == [["card 8"], ["card 9"]]
 
 
 def test_output_is_repeatable_and_replaces_one_in_format_1(folder):

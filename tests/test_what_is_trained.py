@@ -108,6 +108,30 @@ def test_one_conversation_gives_the_same_tokens_in_each_tool_dialect(recipes, co
         assert target_of(recipe, example) == CALLS[family].format(2) + "<|im_end|>Done.<|im_end|>"
 
 
+def stock_message(turn):
+    """A turn of LLaMA-Factory's typed parts, as chat templates take it."""
+    values = {
+        kind: [p["value"] for p in turn["content"] if p["type"] == kind] for kind in ("text", "reasoning", "tool_call")
+    }
+    message = {"role": turn["role"], "content": "".join(values["text"])}
+    if values["reasoning"]:
+        message["reasoning_content"] = "".join(values["reasoning"])
+    if values["tool_call"]:
+        message["tool_calls"] = [{"type": "function", "function": json.loads(each)} for each in values["tool_call"]]
+    return message
+
+
+def test_real_rows_with_reasoning_and_tools_give_the_stock_tokens(parts, real_data):
+    recipe = recipe_for(parts.qwen("qwen3_5"), "data.system=''", "data.max_length=200000")[0]
+    for line in (real_data / "conversations/reason_tool_use_demo_50.jsonl").read_text().splitlines():
+        row = json.loads(line)
+        messages = [stock_message(turn) for turn in row["messages"]]
+        while messages[-1]["role"] != "assistant":
+            messages.pop()
+        whole, _ = separate_rows(examples_of(recipe, row, "", train=True)[-1])[-1]
+        assert whole == stock_ids(recipe, messages, "", tools=json.loads(row["tools"]))
+
+
 def test_reasoning_that_the_template_drops_from_the_history_is_trained_in_a_branch_of_its_own(recipes, corpus):
     recipe = recipes["qwen3_5"]
     messages = [
