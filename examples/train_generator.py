@@ -21,7 +21,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torchvision.utils import save_image
-from transformers import AutoConfig, LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, DynamicCache, LlamaConfig, LlamaForCausalLM
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # the repository's root, when this file is run directly
 
@@ -191,10 +191,10 @@ class GeneratorTask(Task):
         guided = (settings.guidance, last) != (1, 1)
         if guided:
             classes = torch.cat([classes, torch.full_like(classes, self.null_class)])
-        tokens, cache, drawn = self.codes + classes[:, None], None, []
+        tokens, cache, drawn = self.codes + classes[:, None], DynamicCache(), []
         for position in range(self.length):
-            output = self.llama(tokens, past_key_values=cache, use_cache=True)
-            logits, cache = output.logits[:, -1, : self.codes].float(), output.past_key_values
+            output = self.llama(tokens, None, None, cache, use_cache=True)  # by place: its keyword was renamed
+            logits = output.logits[:, -1, : self.codes].float()
             if guided:
                 scale = settings.guidance + (last - settings.guidance) * position / max(1, self.length - 1)
                 of_class, of_null = logits.chunk(2)
