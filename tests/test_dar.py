@@ -149,7 +149,7 @@ def test_other_sizes_follow_the_published_design(weights, tmp_path, monkeypatch,
         torch.save({"model": weights}, tmp_path / "dar.pt")
         with pytest.raises(ModelError, match="pass its YAML as `config`"):
             load_visual_tokenizer(tmp_path / "dar.pt")
-        (tmp_path / "theirs.yaml").write_text(yaml.safe_dump({"model": THEIRS}))
+        (tmp_path / "theirs.yaml").write_text(yaml.safe_dump({"model": THEIRS}), "utf-8-sig", newline="\r\n")
         model = load_visual_tokenizer(tmp_path / "dar.pt", tmp_path / "theirs.yaml")
     book, images, noise = ByTheBook(weights), torch.rand(2, 3, 16, 24) * 2 - 1, torch.randn(2, 3, 16, 24)
     codes = model.encode(images)
