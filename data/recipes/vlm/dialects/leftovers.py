@@ -28,8 +28,8 @@ def refuse_unused_media(sample: Sample, media: list[Media]) -> None:
     if media or sample.layout == "captions":
         return
     for name in sample.row:
-        kind = kind_of_id(sample.row.spelled(name))
-        if kind and not any(kind in other.lower() and is_empty(value) for other, value in sample.fields.items()):
+        meant = kind_of_id(sample.row.spelled(name))
+        if meant and not any(meant in other.lower() and is_empty(value) for other, value in sample.fields.items()):
             raise DataError(
                 f"{where}: the field {name} refers to a medium, and the row has none. Put its path in a field; "
                 f"ignore_fields: [{name}] trains on the text alone"
