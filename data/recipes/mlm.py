@@ -97,7 +97,7 @@ class MLMRecipe(Recipe):
             if any(example["angle"] for example in examples):
                 batch["angles"] = torch.tensor([example["angle"] for example in examples])
             if any("other_image" in example for example in examples):
-                batch["other_images"] = stack([example.get("other_image", example["image"]) for example in examples])
+                batch["other_images"] = stack([e["other_image" if "other_image" in e else "image"] for e in examples])
         return batch
 
     def preview(self, example: Example) -> dict[str, Any]:

@@ -67,6 +67,7 @@ class _Listing:
         if not self.media:
             raise nothing_to_read(folder, self.names)
         self.downloaded = is_img2dataset(self.names)
+        self.level: int | None
         self.level, self.splits = split_folders(self.media, wanted_split(opening)) or (None, {})
         self.wanted = self._choose_split()
         self.metadata = [name for name in self.names if is_metadata(name) and not self._in_other_split(name)]

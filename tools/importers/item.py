@@ -120,7 +120,7 @@ def media_folder(listing: Path, names: list[str], options: Options) -> Path:
 
 def listed_splits(lists: Iterable[Path], options: Options) -> dict[str, str]:
     """Each picture's split, by its name without the suffix, from files such as `train.txt` that name one a line."""
-    splits = {}
+    splits: dict[str, str] = {}
     for path in sorted(lists):
         if split := split_in(path.stem.removesuffix("Images")):  # Flickr8k's are `Flickr_8k.devImages.txt`
             splits |= {stem_of(line.strip()): split for line in read_lines(path, options) if line.strip()}

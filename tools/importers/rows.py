@@ -177,8 +177,10 @@ def _folder_of_media(path: Path, samples: Samples, options: Options) -> str | No
     names: list[str] = []
     holding = 0
     for sample in samples():
+        if isinstance(sample, Item):
+            continue
         try:
-            values = [] if isinstance(sample, Item) else [item.value for item in media_of(_read(sample).turns)]
+            values = [item.value for item in media_of(_read(sample).turns)]
         except BadSample:
             continue
         for value in (value[0] if isinstance(value, list) else value for value in values):

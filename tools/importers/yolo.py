@@ -97,7 +97,7 @@ def _splits(settings: dict[str, Any], folder: Path, pictures: list[str], options
     """By the folders that the settings name, else by the folders' own names, else by lists such as `train.txt`."""
     level, by_folder = split_folders(pictures) or (0, {})
     listed = listed_splits(folder.glob("*.txt"), options)
-    stated = {}
+    stated: dict[str, str] = {}
     for split in reversed(SPLITS):  # small sets name one folder for everything, which then trains
         value = settings.get(split) or []
         stated |= {

@@ -123,7 +123,7 @@ def _misfit(in_text: list[tuple[list[float], Media | None]], pictures: list[Medi
 
 
 def _numbers_in_text(conversation: Conversation, pictures: list[Media]) -> list[tuple[list[float], Media | None]]:
-    found = []
+    found: list[tuple[list[float], Media | None]] = []
 
     def note(text: str, picture: Media | None) -> str:
         found.extend((numbers_in(match[2]), picture) for match in MARKED_BOX.finditer(text))

@@ -56,7 +56,7 @@ def thumbnail(shown: list[Shown]) -> np.ndarray | None:
 def _tokens(ids: list[int], labels: list[int], vocabulary: Vocabulary) -> list[Token]:
     decoder = DecodeStream(skip_special_tokens=False)
     texts = [decoder.step(vocabulary.encoder, token) or "" for token in ids]
-    spelled_out = set()  # the characters of control tokens' names
+    spelled_out: set[int] = set()  # the characters of control tokens' names
     for match in vocabulary.controls.finditer("".join(texts)):
         spelled_out.update(range(*match.span()))
     tokens, start = [], 0
