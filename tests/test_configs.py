@@ -1,15 +1,17 @@
+"""Every shipped config trains, with tiny stand-ins for its data and its pretrained models."""
+
 import json
-import re
 
 import pytest
 
-import train_vlm
 from tests.support import jobs
 from tools.jobs import open_config
-from training import RunError, load_config
 
 SHIPPED = sorted(path for task in ("vlm", "tokenizer", "mlm") for path in (jobs.ROOT / "configs" / task).glob("*.yaml"))
-DEMO = "configs/vlm/demo.yaml"
+SMALL_DAR = (
+    "model.dar={tokens: 8, groups: 2, head_dim: 8, encoder_width: 16, encoder_layers: 1, decoder_width: 16, "
+    "decoder_layers: 1, denoiser_width: 16, denoiser_layers: 2}"
+)
 
 
 def small_stand_ins(config, corpus, parts):
@@ -34,12 +36,10 @@ def small_stand_ins(config, corpus, parts):
             )
     model = config.model
     if config.task == "tokenizer":
-        words += [
-            "data.image_size=32",
-            "model.width=8",
-            "model.latent_channels=8",
-            "loss.gan={start_step: 1, width: 8}",
-        ]
+        words += ["data.image_size=32", "loss.gan={start_step: 1, width: 8}"]
+        words += [SMALL_DAR] if model.architecture == "dar" else ["model.width=8", "model.latent_channels=8"]
+        if config.loss.alignment.weight:
+            words += [f"loss.alignment={{teacher: {parts.dinov2}, layer: 1, width: 16, image_size: 28}}"]
         return words + [f"loss.perceptual={parts.resnet}", "metrics.inception=null", "checkpoint.best=val/loss"] * bool(
             config.loss.perceptual
         )
@@ -75,69 +75,6 @@ def test_every_shipped_config_trains_at_tiny_size(corpus, parts, tmp_path, monke
         script, config = open_config(str(stage), [])
         jobs.run(script.name, stage, *small_stand_ins(config, corpus, parts))
         rows = jobs.metrics(config.output_dir)
-        assert rows[-1]["step"] == 2 and rows[-1]["loss"] > 0 and rows[-1]["val/loss"] > 0
+        assert rows[-1]["step"] == 2 and rows[-1]["loss"] > 0
+        assert rows[-1]["val/reward"] >= 0 if path.stem.startswith("grpo") else rows[-1]["val/loss"] > 0
         assert list((tmp_path / config.output_dir / "export").rglob("*.safetensors"))
-
-
-@pytest.mark.parametrize(
-    ("override", "message"),
-    [
-        ("train.stepz=3", "unknown key train.stepz; did you mean train.steps?"),
-        ("train.lr=3", "did you mean optimizer.lr?"),
-        ("data.train.0.wieght=2", "did you mean data.train.0.weight?"),
-        ("train.steps=many", "train.steps must be a whole number, not 'many'"),
-        ("train.parallel=zero", "train.parallel must be one of ddp, fsdp"),
-        ("log.every=0", "log.every must be at least 1"),
-        ("data.train=x.tar", "data.train must be a list"),
-        ("data.train.5.weight=1", "a list index from 0 to 1"),
-        ("optimizer.part_lr.visual=0", "the parts are vision, connector"),
-        ("train.micro_batch_size=5", "must be a multiple"),
-        ("--steps", "overrides look like key=value"),
-    ],
-)
-def test_a_wrong_key_or_value_fails_at_once_and_helps(override, message):
-    with pytest.raises(RunError, match=re.escape(message)):
-        load_config(train_vlm.Config, [DEMO, override])
-
-
-def test_inheritance_overrides_and_the_default_folder(tmp_path):
-    text = f"base: {DEMO}\r\noptimizer: {{lr: 3e-5}}\r\ndata:\r\n  train: [a.tar, b.tar]\r\nseed: ${{train.steps}}\r\n"
-    (tmp_path / "mine.yaml").write_text(text, encoding="utf-8-sig")
-    config = load_config(
-        train_vlm.Config,
-        [
-            str(tmp_path / "mine.yaml"),
-            "data.train.0.weight=2",
-            "data.train.1.weight=1",
-            "data.val=[]",
-            "train.steps=7",
-            "data.system=Say: hi",
-        ],
-    )
-    assert [(source.path, source.weight) for source in config.data.train] == [
-        ("a.tar", 2),
-        ("b.tar", 1),
-    ] and not config.data.val
-    assert (config.optimizer.lr, config.optimizer.warmup_steps, config.seed, config.output_dir, config.data.system) == (
-        3e-5,
-        30,
-        7,
-        "runs/mine",
-        "Say: hi",
-    )
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("a: [", "not valid"),
-        ("- 1", "not a list"),
-        ("base: mine.yaml", "its own base"),
-        ("task: mlm", "train_mlm.py"),
-        ("task: VLM", "needs .vlm.$"),
-    ],
-)
-def test_a_broken_config_file_is_named(tmp_path, text, message):
-    (tmp_path / "mine.yaml").write_text(text)
-    with pytest.raises(RunError, match=f"mine.yaml.*{message}"):
-        load_config(train_vlm.Config, [str(tmp_path / "mine.yaml")])

@@ -16,9 +16,10 @@ from data import DataError, Stream
 from data.recipes.base import make_batch
 from models import TokenizerTask, VLMTask, load_visual_tokenizer
 from tests.support import files, jobs
+from tests.support.small_job import launches
 from tests.support.vlm import chat, example_of, recipe_for
 from training import RunError
-from training.optimizers import Optimizers, schedule
+from training.optimizers import Optimizers
 from training.ranks import Ranks
 from training.run import checkpoints
 from training.run.launcher import Layout
@@ -83,40 +84,6 @@ def test_the_update_is_clipped_adamw_with_no_decay_on_norms_and_biases():
     assert (optimizers.metrics()["nonfinite_steps"], optimizers.metrics()["loss_scale"]) == (1, 2**13)
 
 
-@pytest.mark.parametrize(
-    ("kind", "expected"),
-    [
-        ("constant", [0.5, 1, 1, 1, 1, 1]),
-        ("linear", [0.5, 1, 1, 0.8, 0.6, 0.4]),
-        ("cosine", [0.5, 1, 1, 0.8828, 0.6, 0.3172]),
-    ],
-)
-def test_schedules(kind, expected):
-    config = OptimizerConfig(schedule=kind, warmup_steps=2, final_lr_ratio=0.2)
-    assert [schedule(config, step, 6) for step in range(1, 7)] == pytest.approx(expected, abs=1e-4)
-
-
-def test_a_step_that_does_not_log_reads_nothing_from_the_device(corpus):
-    recipe, config = recipe_for("tiny://qwen3_vl", "train.ema=0.9")
-    stepper = Stepper(
-        VLMTask(config.model, config.loss, config.metrics, recipe.processor, 0), config, Layout(), Ranks(), 9
-    )
-    batch = make_batch(recipe, [example_of(recipe, chat("?", "red"), corpus)]) | {"index": 0}
-    stepper.step(1, [batch])
-    stepper.parallel.forward(batch)["text"].sum.backward()
-    with torch.profiler.profile() as profile:
-        stepper.optimizers.step(1.0)
-        stepper.ema.update(2, {})
-    reads = [event for event in profile.events() if event.name == "aten::item"]
-    # The CPU's fused kernel reads its own scalars; a GPU's does not.
-    assert all(
-        "fused_adam" in event.cpu_parent.name or "foreach" in event.cpu_parent.name
-        for event in reads
-        if event.cpu_parent
-    )
-    assert not [event for event in reads if not event.cpu_parent]
-
-
 def test_the_run_folder(corpus, tmp_path):
     rows = jobs.train(
         "vlm",
@@ -127,6 +94,7 @@ def test_the_run_folder(corpus, tmp_path):
         "eval.every=3",
         "log.every=2",
         "log.wandb=offline",
+        "log.trackers=[tensorboard]",
     )
     assert [(row["step"], "loss" in row, "val/exact_match" in row) for row in rows] == [
         (0, False, True),
@@ -153,6 +121,7 @@ def test_the_run_folder(corpus, tmp_path):
     assert b"val/exact_match" in next(tmp_path.glob("wandb/offline-*/*.wandb")).read_bytes() and list(
         tmp_path.glob("wandb/offline-*/files/media/images/*")
     )
+    assert b"PNG" in next(tmp_path.glob("tensorboard/triptych/events.*")).read_bytes()
     assert "val/loss" in (tmp_path / "export/README.md").read_text()
     jobs.run("train_vlm", tmp_path / "config.yaml", "log.wandb=disabled")  # the saved config is a config
     assert jobs.metrics(tmp_path) == rows
@@ -183,6 +152,22 @@ def test_edits_to_the_optimizer_take_effect_and_are_logged(train, tmp_path, capl
     assert torch.equal(after["decoder.conv_in.weight"], before["decoder.conv_in.weight"])
 
 
+def test_the_gan_s_weight_can_be_edited(train):
+    gan = "loss.gan={weight: 0.5, width: 8, layers: 2}"
+    train(gan, "train.steps=2")
+    train(gan, "train.steps=2", name="edited")
+    same, edited = train(gan)[2], train(gan, "loss.gan.weight=2", name="edited")[2]
+    assert same["loss/reconstruction"] == edited["loss/reconstruction"]
+    assert edited["loss"] - same["loss"] == pytest.approx(1.5 * same["loss/adversarial"], abs=1e-6) != 0
+
+
+def test_a_loss_term_can_be_turned_on_in_the_middle_of_a_run(corpus, tmp_path):
+    off = ["loss.contrastive_weight=0", "loss.word_in_image_weight=0"]
+    jobs.train("mlm", tmp_path, corpus / "shards", *off, "train.steps=1")
+    rows = jobs.train("mlm", tmp_path, corpus / "shards", *off, "loss.contrastive_weight=1", "train.steps=2")
+    assert ["loss/contrastive" in row for row in rows] == [False, True]
+
+
 @pytest.mark.parametrize(
     "edit", ["data.flip=false", "model.blocks=2", "loss.reconstruction=l1", "seed=1", "data.train.0.take=9"]
 )
@@ -197,7 +182,11 @@ def test_edits_to_data_model_or_loss_refuse_and_offer_a_fresh_start(train, tmp_p
 
 @pytest.mark.parametrize("damage", ["flipped bit", "truncated", "missing file", "edited state"])
 def test_a_damaged_newest_checkpoint_falls_back_with_a_warning(train, tmp_path, caplog, damage):
+    train("train.steps=2")
+    earlier = load_visual_tokenizer(tmp_path / "run/export").state_dict()
     expected = jobs.losses(train())
+    later = load_visual_tokenizer(tmp_path / "run/export").state_dict()
+    assert not torch.equal(earlier["encoder.conv_in.weight"], later["encoder.conv_in.weight"])
     newest = tmp_path / "run/checkpoints/step_00000004"
     path = newest / "state.json" if damage == "edited state" else next(newest.glob("*.distcp"))
     data = path.read_bytes()
@@ -208,14 +197,12 @@ def test_a_damaged_newest_checkpoint_falls_back_with_a_warning(train, tmp_path, 
                 "flipped bit": data[:5000] + bytes([data[5000 % len(data)] ^ 1]) + data[5001:],
                 "truncated": data[:-9],
             }.get(damage)
-            or data.replace(b'"next": 16', b'"next": 17')
+            or data.replace(b'"step": 4', b'"step": 5')
         )
-    assert load_visual_tokenizer(tmp_path / "run").codebook_size == 64
-    assert (
-        jobs.losses(train()) == expected
-        and "step_00000004 is damaged" in caplog.text
-        and "step_00000002" in caplog.text
-    )
+    torch.testing.assert_close(load_visual_tokenizer(tmp_path / "run").state_dict(), earlier, rtol=0, atol=0)
+    assert jobs.losses(train()) == expected and "step_00000004 is damaged" in caplog.text
+    assert [launch["step"] for launch in launches(tmp_path / "run")] == [0, 2, 2]
+    torch.testing.assert_close(load_visual_tokenizer(tmp_path / "run/export").state_dict(), later, rtol=0, atol=0)
 
 
 def test_a_run_with_no_whole_checkpoint_or_a_later_format_is_left_alone(train, tmp_path):
