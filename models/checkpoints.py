@@ -52,6 +52,8 @@ def find_weights(folder: Path, prefix: str) -> StoredWeights | None:
             state = json.loads((candidate / "state.json").read_bytes())
             if state["format"] > NEWEST_FORMAT:
                 raise ModelError(f"{candidate} was written by a later release: upgrade Triptych")
+            if state.pop("crc") != zlib.crc32(json.dumps(state).encode()):
+                raise ValueError("state.json: its checksum is wrong")
             _check_files(candidate, state["files"])
             weights = _read_weights(candidate, prefix)
         except ModelError:

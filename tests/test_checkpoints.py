@@ -257,3 +257,9 @@ def test_scores_are_not_compared_across_an_edit_of_the_validation_settings(train
     assert train_with_scores("accuracy", scores[:6]) == [1, 4, 5]
     assert "not compared with earlier ones" in caplog.text and "step_00000001" in caplog.text
     assert train_with_scores("accuracy", scores, "log.every=2", "optimizer.lr=0.02") == [1, 4, 7]
+
+
+def test_the_benchmark_runs_and_leaves_nothing_behind(corpus, tmp_path, capsys):
+    _, *config = jobs.arguments("vlm", tmp_path / "run", corpus / "shards", *QUICK)
+    jobs.run("benchmarks.checkpoints", *config, "--rounds=1", "--steps=1")
+    assert "of the blocking one" in capsys.readouterr().out and not any(tmp_path.iterdir())

@@ -1,16 +1,20 @@
 """Gloo processes under DDP and FSDP2 against one process."""
 
+import ctypes
 import json
+import platform
 from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from models import load_visual_tokenizer
 from models.vlm.tiny import tiny_model, tiny_processor
 from tests.support import jobs
+from training.run.tensors import stored_shapes
+from training.throughput import rank_wait
 
 STEADY = [
     "optimizer.schedule=constant",
@@ -58,6 +62,7 @@ def test_one_process_ddp_and_fsdp_see_the_same_samples_and_figures(corpus, tmp_p
         rows = run(parallel, 2, f"train.parallel={parallel}", f"data.num_workers={workers}")
         assert jobs.recorded_keys(tmp_path / parallel) == jobs.recorded_keys(tmp_path / "one")
         jobs.assert_close(rows, expected)
+        assert (max(row.get("rank_wait", 0) for row in rows) > 0) == (task != "tokenizer")  # its samples are alike
         for ours, theirs in zip(validation_of(rows), validation_of(expected), strict=True):
             assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-4)
     if task == "tokenizer":  # the loader's own reader of sharded checkpoints against the export
@@ -221,6 +226,7 @@ def note_private_memory_until_sharded(folder):
     from training.parallel import Parallel
 
     def private():
+        ctypes.CDLL(None).malloc_trim(0)  # freed blocks would count too
         memory = psutil.Process().memory_info()
         seen.append(memory.rss - memory.shared)
 
@@ -235,21 +241,46 @@ def note_private_memory_until_sharded(folder):
     Parallel._cast = noting_cast
 
 
-def test_under_fsdp_no_rank_holds_a_whole_copy_to_start(corpus, tmp_path):
-    processor = tiny_processor("qwen3_vl")
-    model = tiny_model("qwen3_vl", processor, {"hidden_size": 256, "intermediate_size": 4096, "num_hidden_layers": 12})
+def store_experts_as_published(path):
+    """Qwen3-VL-MoE's own files hold the experts transposed, and `save_pretrained` does not."""
+    weights = {
+        name: (tensor.mT if ".experts." in name else tensor).contiguous() for name, tensor in load_file(path).items()
+    }
+    save_file(weights, path.with_suffix(".new"), metadata={"format": "pt"})
+    path.with_suffix(".new").replace(path)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it measures memory through glibc")
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [("qwen3_vl", {"intermediate_size": 4096}), ("qwen3_vl_moe", {"num_experts": 4, "moe_intermediate_size": 1024})],
+)
+def test_under_fsdp_no_rank_holds_a_whole_copy_to_start(corpus, tmp_path, family, sizes):
+    processor = tiny_processor(family)
+    model = tiny_model(family, processor, {"hidden_size": 256, "num_hidden_layers": 12, **sizes})
     for part in (processor, model):
         part.save_pretrained(tmp_path / "model")
-    words = jobs.arguments(
-        "vlm",
-        tmp_path / "run",
-        corpus / "shards",
-        f"model.name={tmp_path}/model",
-        "train.parallel=fsdp",
-        "train.steps=0",
-    )
+    store_experts_as_published(tmp_path / "model/model.safetensors")
+    overrides = [f"model.name={tmp_path}/model", "train.parallel=fsdp", "train.steps=0"]
+    words = jobs.arguments("vlm", tmp_path / "run", corpus / "shards", *overrides)
     launch(tmp_path, words, 2, partial(note_private_memory_until_sharded, tmp_path))
-    assert all(int((tmp_path / f"grew{rank}").read_text()) < 0.8 * 4 * model.num_parameters() for rank in (0, 1))
+    whole = 4 * model.num_parameters()
+    assert whole > 150e6 and all(int((tmp_path / f"grew{rank}").read_text()) < 0.8 * whole for rank in (0, 1))
+
+
+def test_a_lora_run_under_fsdp_leaves_its_base_out_and_goes_on_in_one_process(corpus, parts, tmp_path):
+    lora = [f"model.name={parts.qwen('qwen3_vl')}", "model.lora={rank: 4}", "optimizer.part_lr.vision=0", *STEADY]
+    words = jobs.arguments("vlm", tmp_path / "run", corpus / "shards", *lora)
+    launch(tmp_path / "run", [*words, "train.parallel=fsdp", "train.steps=3"], 2)
+    stored = stored_shapes(tmp_path / "run/checkpoints/step_00000002")
+    assert not [name for name in stored if "visual.blocks" in name or "embed_tokens" in name]
+    jobs.run(*words)
+    jobs.assert_close(jobs.metrics(tmp_path / "run"), jobs.train("vlm", tmp_path / "one", corpus / "shards", *lora))
+
+
+def test_the_wait_for_other_ranks_follows_their_work():
+    assert rank_wait(([100, 100], [100, 100])) == rank_wait(([7, 900],)) == 0
+    assert rank_wait(([100, 300], [300, 100])) == pytest.approx(1 / 3)  # each meeting takes 300, and the mean is 200
 
 
 def test_bad_data_on_two_ranks_is_a_message_and_never_a_hang(corpus, tmp_path):

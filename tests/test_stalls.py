@@ -3,11 +3,13 @@
 import itertools
 import multiprocessing
 import os
+import resource
 import signal
 import threading
 import time
 from functools import partial
 
+import psutil
 import pytest
 
 from data import DataError, Stream
@@ -144,6 +146,16 @@ def test_a_signal_waits_for_the_save_in_flight_and_then_saves_its_own_step(trial
     trial.assert_goes_on_exactly()
 
 
+def fill_the_disk():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))  # the kernel refuses to write more to a file
+
+
+def test_a_background_save_that_fails_on_one_rank_ends_all_with_one_message(trial):
+    output = trial.start(2, partial(at_batch, 7, fill_the_disk), "train.steps=1000", "checkpoint.every=4").wait(1)
+    assert output.count("error: could not save") == 2 and "File too large" in output and "Traceback" not in output
+    assert os.listdir(trial.folder / "checkpoints") == []
+
+
 def test_a_data_error_in_the_middle_of_a_step_saves_the_step_before_on_all_ranks(trial):
     output = trial.start(2, partial(at_batch, 7, lose_the_server), "checkpoint.every=0").wait(1)
     assert "on rank 1: the server gave no answer" in output and "Traceback" not in output
@@ -182,6 +194,19 @@ def test_a_frozen_data_worker_is_reported_with_its_stack_and_the_last_step_is_sa
     assert step == jobs.metrics(trial.folder)[-1]["step"]
     assert f"rank 1 waits for the data of step {step + 1}" in output and "rank 0 waits for the other ranks" in output
     assert "in hang_in_a_library" in output.partition("Data worker")[2]
+
+
+def kill_the_worker():
+    (worker,) = multiprocessing.active_children()
+    worker.kill()
+    while psutil.Process(worker.pid).status() != psutil.STATUS_ZOMBIE:  # so that it dies within this step
+        time.sleep(0.01)
+
+
+def test_a_data_worker_that_is_killed_in_the_middle_of_a_step_loses_no_step(trial):
+    overrides = ["data.num_workers=1", "train.steps=1000", "checkpoint.every=0"]
+    trial.start(1, partial(at_step, 3, kill_the_worker), *overrides).wait(1)
+    assert trial.saved() == [jobs.metrics(trial.folder)[-1]["step"]] and trial.saved() >= [3]
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,10 @@ class _ChecksummingFileSystem(FileSystem):
     @contextmanager
     def create_stream(self, path: Any, mode: str) -> Iterator[io.IOBase]:  # type: ignore[override]
         with _ChecksummedFile(path, self._on_write) as file:
-            yield file
+            try:
+                yield file
+            except RuntimeError as error:
+                raise _root(error) from None  # an error loses its context on the way to the other ranks
         self.checksums[Path(path).name] = file.crc
 
     def rename(self, path: Any, new_path: Any) -> None:
@@ -152,8 +155,11 @@ def load_tensors(tensors: Tensors, folder: Path, group: Any = None) -> None:
 
 
 def _cause(error: Any) -> str:
-    """The first failure's root: torch.save hides a full disk behind a message about file positions."""
-    failure = next(iter(error.failures.values()))[0]
+    return str(_root(next(iter(error.failures.values()))[0]))
+
+
+def _root(failure: BaseException) -> BaseException:
+    """torch.save hides a full disk behind a message about file positions."""
     while not isinstance(failure, OSError) and failure.__context__:
         failure = failure.__context__
-    return str(failure)
+    return failure

@@ -3,6 +3,7 @@
 import logging
 import signal
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -69,6 +70,7 @@ class Halts:
                     self.watchdog.note_progress()
         except (Exception, Interrupted) as caught:  # raised again once the last whole step is saved
             error = caught
+        _ignore_dying_workers()
         self.waited = time.perf_counter() - started
         self.meet(error)
         return fetched
@@ -92,3 +94,10 @@ class Halts:
             return error
         message = str(error) if getattr(error, "user_facing", False) else repr(error)
         return RunError(f"on rank {self.ranks.rank}: {message}")
+
+
+def _ignore_dying_workers() -> None:
+    """PyTorch's SIGCHLD handler would raise in the middle of a step. Without it the next fetch fails, and saves."""
+    is_pytorch_s = getattr(signal.getsignal(signal.SIGCHLD), "__module__", "").startswith("torch.")
+    if is_pytorch_s and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
