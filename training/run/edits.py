@@ -54,8 +54,8 @@ def find_edits(recorded: dict[str, Any], config: Any) -> list[Edit]:
             return [Edit(key, recorded[key], current.get(key), editable=False)]
     try:
         old = build_config(type(config), recorded)
-    except RunError as error:
-        return [Edit("the config class", f"one that this run's config fits ({error})", type(config).__name__, False)]
+    except ValueError as error:  # a key that a fork has removed or renamed since
+        return [Edit("the config's keys", "those of this run", f"others ({error})", editable=False)]
     found = _differences(old, build_config(type(config), current), "", editable=False)
     return [edit for edit in found if edit.key not in _ABOUT_THE_LAUNCH]
 

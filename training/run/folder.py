@@ -75,7 +75,8 @@ class Run:
             self.ranks.on_main(lambda: check_destination(self.folder / "export"))
             model.check_export()
         elif self.ranks.is_main:
-            log.warning("%s has no export method, so this run will end with its checkpoints", type(model).__name__)
+            task = type(model).__name__.removeprefix("FSDP")  # sharding renames the class
+            log.warning("%s has no export method, so this run will end with its checkpoints", task)
         self.ranks.on_main(lambda: self._record(steps))
 
     def finish(self, build_model: Callable[[], Model]) -> None:
