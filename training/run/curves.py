@@ -11,7 +11,7 @@ Rows = list[dict[str, Any]]
 # Bookkeeping, and figures that are given again for each source or part.
 _COUNTERS = (
     "step", "samples", "skipped", "samples_per_s", "tokens_per_s", "step_seconds", "data_wait", "mfu",
-    "peak_memory_gb", "loss_scale", "nonfinite_steps",
+    "rank_wait", "tflops_per_device", "peak_memory_gb", "loss_scale", "nonfinite_steps",
 )  # fmt: skip
 _GROUPS = ("source/", "lr/", "cut/", "skipped/")
 
