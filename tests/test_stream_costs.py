@@ -6,8 +6,9 @@ from contextlib import closing
 
 import psutil
 import pytest
+import torch
 
-from data import DataError, Stream
+from data import DataError, Stream, make_loader
 from data.settings import DataConfig, SourceConfig
 from data.sources import parquet
 from data.sources.base import Source
@@ -55,6 +56,17 @@ def test_helpers_decode_for_a_rank_with_one_lane_and_end_with_it(write_source):
     assert outline(batches) == outline(expected) and len(started) == 1 + 3
     assert decoders <= {process.pid for process in started}
     assert not psutil.wait_procs(started, timeout=60)[1]
+
+
+def test_helpers_give_the_pictures_and_video_frames_that_one_process_gives(corpus):
+    def batch(workers):
+        loader = make_loader(str(corpus / "media.jsonl"), batch_size=6, shuffle=True, num_workers=workers)
+        with closing(iter(loader)) as batches:
+            return loader.stream.helpers, next(batches)["images"]
+
+    (_, expected), (helpers, got) = batch(0), batch(3)
+    assert helpers == 2 and {image.ndim for image in got} == {3, 4}
+    torch.testing.assert_close(got, expected)
 
 
 def test_a_data_error_in_a_helper_reaches_the_trainer(tmp_path):
@@ -119,7 +131,10 @@ def test_very_many_remote_files_are_counted_only_when_asked_and_a_resume_keeps_t
 def test_open_files_stay_few_and_closing_them_changes_no_batch(write_source, monkeypatch, kind):
     def batches_and_files():
         before, batches = psutil.Process().num_fds(), Stream(config, Keys(), seed=0, batch_size=3).batches()
-        return outline(itertools.islice(batches, 64)), psutil.Process().num_fds() - before
+        with closing(batches):
+            found = outline(itertools.islice(batches, 64)), psutil.Process().num_fds() - before
+        assert psutil.Process().num_fds() <= before
+        return found
 
     config = config_of(SourceConfig(write_source(kind, [40] * 16)), lanes=16, shuffle_block=4)
     expected, many = batches_and_files()
@@ -149,9 +164,9 @@ def test_held_out_rows_are_found_once(write_source, monkeypatch, kind):
 
 
 @pytest.mark.parametrize("kind", ["arrow", "tgz"])
-@pytest.mark.parametrize("contiguous", [False, True])
-def test_a_pass_numbers_its_rows_and_leaves_out_those_that_are_done(write_source, kind, contiguous):
-    config, shares = config_of(SourceConfig(write_source(kind, [9, 14]))), []
+@pytest.mark.parametrize(("contiguous", "workers"), [(False, 0), (False, 2), (True, 2)])
+def test_a_pass_numbers_its_rows_and_leaves_out_those_that_are_done(write_source, kind, contiguous, workers):
+    config, shares = config_of(SourceConfig(write_source(kind, [9, 14])), num_workers=workers), []
     for rank in range(2):
         stream = Stream(config, Keys(), seed=0, batch_size=1, rank=rank, world_size=2)
         batches = list(stream.one_pass(stream.train, 4, leave_out=range(6), contiguous=contiguous))

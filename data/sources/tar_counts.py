@@ -50,7 +50,8 @@ def _folder_listing(folder: str, tries: int) -> dict[str, Listed]:
     if not counts:
         splits = _load(posixpath.join(folder, "_info.json"), tries).get("splits")
         for split in splits.values() if isinstance(splits, dict) else ():
-            counts |= dict(zip(split.get("filenames", ()), split.get("shard_lengths", ()), strict=False))
+            if isinstance(split, dict):
+                counts |= dict(zip(split.get("filenames") or (), split.get("shard_lengths") or (), strict=False))
     return {name: Listed(int(count)) for name, count in counts.items() if str(count).isdigit()}
 
 

@@ -5,6 +5,7 @@ import itertools
 import math
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from ..errors import BadSample
@@ -194,15 +195,17 @@ class Lane:
     def _feed(self, number: int, cursor: Any) -> Feed:
         shop = self.shop
         kind = Reader if shop.order_version > 1 else Format1Reader
-        seed = hashed(shop.seed, number)
-        reader = kind(shop.readings[number], self.index, seed, self.config, self._length, cursor, shop.room)
+        seed, length = hashed(shop.seed, number), partial(_length, shop.recipe)
+        reader = kind(shop.readings[number], self.index, seed, self.config, length, cursor, shop.room)
         # A source that gives a fifth of the samples may be nearly all of the work, as videos among captions are.
         amounts = self.weights if any(self.weights) else [source.size or 1 for source in self.sources]
         share = min(1.0, 4 * amounts[number] / sum(amounts))
         return Feed(reader, number, shop.seed, shop.helpers, math.ceil(2 * shop.helpers.count * share))
 
-    def _length(self, sample: Sample) -> float:
-        try:
-            return self.recipe.length(sample)
-        except BadSample:
-            return 0  # it is reported when its turn comes
+
+def _length(recipe: Recipe, sample: Sample) -> float:
+    """Not a method, since a reader that referred to its lane would keep its files open until a garbage collection."""
+    try:
+        return recipe.length(sample)
+    except BadSample:
+        return 0  # it is reported when its turn comes
