@@ -49,6 +49,11 @@ def test_an_epoch_of_packed_rows_or_many_examples_shows_every_example(write_sour
         assert lengths[len(lengths) // 4] == pytest.approx(len(lengths), rel=0.1)
 
 
+def test_a_packed_epoch_of_few_rows_does_not_wait_for_every_lane(write_source):
+    batches = read_epochs(config_of(SourceConfig(write_source("arrow", [200]))), 1, batch_size=1, recipe=Keys(200))[0]
+    assert len(set(keys_of(batches))) == 200 and len(keys_of(batches)) < 350
+
+
 def test_an_epoch_with_bad_and_held_out_rows_shows_all_the_others(tmp_path):
     rows = [{"id": str(n), "image": f"{n}.jpg", "caption": "ok" if n % 10 else "bad"} for n in range(400)]
     config = config_of(SourceConfig(str(files.write_jsonl(tmp_path / "rows.jsonl", rows)), holdout=0.2), lanes=4)

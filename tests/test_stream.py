@@ -219,10 +219,10 @@ def test_bad_samples_are_counted_logged_and_limited(tmp_path, caplog, workers):
         and "source few, sample 'row7'" in caplog.text
         and "few.jsonl line 8" in caplog.text
     )
-    assert sum(cursor["tallies"].get("skipped/marked_bad", 0) for cursor in state["cursors"].values()) == 1
-    with pytest.raises(DataError, match=r"(?s)max_skipped\.rate.*marked_bad"):
+    assert sum(cursor["tallies"].get("skipped/broken", 0) for cursor in state["cursors"].values()) == 1
+    with pytest.raises(DataError, match=r"(?s)max_skipped\.rate.*broken"):
         read(config_of(source("half.jsonl", lambda i: i % 2), num_workers=workers), 100)
-    with pytest.raises(DataError, match=r"(?s)no usable sample.*100 x marked_bad"):
+    with pytest.raises(DataError, match=r"(?s)no usable sample.*100 x broken"):
         read(config_of(source("all.jsonl", lambda i: True), num_workers=workers), 1)
     config = config_of(source("late.jsonl", lambda i: i > 3), num_workers=workers, lanes=2)
     config.max_skipped.run, config.max_skipped.rate = 5, 1.0

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from ..errors import BadSample
+from ..errors import LEFT_OUT_ON_PURPOSE, BadSample
 from ..recipes.base import Batch, Example, Recipe, Skip, make_batch
 from ..sample import Sample
 from ..settings import DataConfig
@@ -88,7 +88,8 @@ class Lane:
         while True:
             offered = [(sample, index) for sample in self._waiting_of(only) for index in sample.unused()]
             sizes = [max(1, sample.examples[index]["counts"]["tokens"]) for sample, index in offered]
-            if chosen := choose_row(sizes, budget):
+            passes = [0 if any(self.weights) else sample.before.epoch for sample, _ in offered]
+            if chosen := choose_row(sizes, passes, budget):
                 return [self._use(*offered[place]) for place in chosen]
             self._read(self._choose() if only is None else only)
 
@@ -156,7 +157,8 @@ class Lane:
 
     def _skip(self, number: int, skip: Skip) -> None:
         self.skips.append(skip)
-        self.tallies.update([f"skipped/{skip.reason}", f"source/{skip.source}/skipped"])
+        kind = "left_out" if skip.reason in LEFT_OUT_ON_PURPOSE else "skipped"
+        self.tallies.update([f"skipped/{skip.reason}", f"source/{skip.source}/{kind}"])
         self.bad_runs[number] += 1
         if self.bad_runs[number] >= self.config.max_skipped.run:
             recent = [each for each in self.skips if each.source == skip.source]

@@ -4,13 +4,20 @@ _FULL_ENOUGH = 0.98
 _MOST_WAITING = 4  # budgets of tokens that a lane decodes ahead in search of a better fit
 
 
-def choose_row(sizes: list[int], budget: int) -> list[int] | None:
-    """Which of the waiting examples, oldest first, make the next row. None if another should be read before that."""
+def choose_row(sizes: list[int], passes: list[int], budget: int) -> list[int] | None:
+    """Which of the waiting examples, oldest first, make the next row. None if another should be read before that.
+
+    Examples of a later pass get only the room that earlier ones leave, or they would put off the end of an epoch.
+    """
     waiting = sum(sizes)
     if waiting < _FULL_ENOUGH * budget:
         return None
-    chosen = fullest_row(sizes, budget)
-    filled = sum(sizes[index] for index in chosen)
+    chosen, filled = [0], sizes[0]
+    for number in sorted(set(passes)):
+        offered = [index for index in range(1, len(sizes)) if passes[index] == number]
+        places = fullest_row([filled, *(sizes[index] for index in offered)], budget)
+        chosen += [offered[place - 1] for place in places[1:]]
+        filled = sum(sizes[index] for index in chosen)
     return chosen if filled >= _FULL_ENOUGH * budget or waiting >= _MOST_WAITING * budget else None
 
 

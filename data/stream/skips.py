@@ -27,7 +27,7 @@ class SkipWatch:
         self._recent.extend(skips)
         for name in {skip.source for skip in skips}:
             bad = tallies.get(f"source/{name}/skipped", 0)
-            read = bad + tallies.get(f"source/{name}/samples", 0)
+            read = sum(tallies.get(f"source/{name}/{kind}", 0) for kind in ("samples", "skipped", "left_out"))
             if read >= 100 and bad > self.limits.rate * read:
                 problem = f"{bad} of {read} samples of source {name} were bad (data.max_skipped.rate). The latest"
                 raise too_many_skips(problem, [skip for skip in self._recent if skip.source == name])

@@ -23,7 +23,7 @@ class Keys(Recipe):
     def examples(self, sample, rng, train):
         text = sample.captions()[0]
         if text == "bad":
-            raise BadSample("marked_bad", "the test says so")
+            raise BadSample("broken", "the test says so")
         return [
             {"draw": rng.random(), "label": sample.label(), "counts": {"tokens": len(text)}} for _ in range(self.copies)
         ]
