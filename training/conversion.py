@@ -42,7 +42,7 @@ class _OutOfRange(ValueError):
 
 def convert(schema: type[T], values: Any) -> T:
     try:
-        return _adapter(schema).validate_python(values)
+        return _adapter(typing.cast(Any, schema)).validate_python(values)
     except pydantic.ValidationError as error:
         raise _explained(error.errors(), schema) from None
 
@@ -110,7 +110,7 @@ def _is_required(item: dataclasses.Field[Any]) -> bool:
 def _union(options: tuple[Any, ...]) -> Any:
     bare = [typing.get_args(option)[0] if typing.get_origin(option) is Annotated else option for option in options]
     takes_numbers = int in bare or float in bare
-    checked = []
+    checked: list[Any] = []
     for option in options:
         if option is type(None):
             checked.append(option)

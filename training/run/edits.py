@@ -106,8 +106,8 @@ def with_effect(edits: list[Edit], config: Any) -> list[Edit]:
 
 
 def _unused_reporting_keys(config: Any) -> dict[str, str]:
-    unused = {}
-    data = getattr(config, "data", None)
+    unused: dict[str, str] = {}
+    data: Any = getattr(config, "data", None)
     if hasattr(data, "val") and not data.val and not any(source.holdout for source in data.train):
         unused |= dict.fromkeys(("eval", "metrics"), "this run has no validation data")
     if config.checkpoint.best is None:
