@@ -30,6 +30,11 @@ class Config(RunConfig):
         for source in (*self.data.train, *self.data.val):
             check_score_names(source.scores or [], f"the scores of source {source.name or source.path}")
 
+    def unused_keys(self) -> dict[str, str]:
+        """A resume refuses an edit of these, since it would change nothing."""
+        padded = {} if self.model.flat_rows else {"model.share_prompts": "model.flat_rows is false"}
+        return self.loss.unused_keys() | padded
+
 
 def build_recipe(config: Config) -> VLMRecipe:
     return VLMRecipe(config.data, load_processor(config.model), reads=config.loss.reads)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from . import launch, loaders, mlm_step, scale, video, vlm_step
+from . import footprint, launch, loaders, mlm_step, ranks, scale, storage, video, vlm_step
 from .inputs import SHAPES, Inputs
 
 BENCHMARKS = {
@@ -30,6 +30,14 @@ BENCHMARKS = {
     "resume": scale.resume,
     "memory": scale.memory,
     "large_arrow": scale.large_arrow,
+    "workers": ranks.workers,
+    "epochs": ranks.epochs,
+    "balance": ranks.balance,
+    "remote_shards": storage.remote_shards,
+    "many_files": storage.many_files,
+    "validation": storage.validation,
+    "parquet_memory": footprint.parquet_memory,
+    "open_files": footprint.open_files,
 }
 
 

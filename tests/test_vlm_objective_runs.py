@@ -10,6 +10,7 @@ import pytest
 
 from models import REWARDS, ModelError
 from tests.support import files, jobs
+from training import RunError
 from training.step import Stepper
 
 STEADY = ["optimizer.schedule=constant", "optimizer.eps=1e-4", "train.global_batch_size=4", "data.frames=2"]
@@ -115,3 +116,19 @@ def test_a_resume_that_would_change_the_reference_is_refused(pairs, tmp_path):
     assert train("lora", 2, *adapters, "optimizer.part_lr.connector=1e-2")[-1]["lr/connector"] == 1e-2
     with pytest.raises(ModelError, match="only the adapters training"):
         train("lora", 3, *adapters)
+
+
+def test_a_setting_without_effect_is_named_at_launch_and_refused_as_an_edit(pairs, tmp_path, caplog):
+    def train(steps, *options):
+        return jobs.train("vlm", tmp_path, pairs, *STEADY, "model.lora={rank: 2}", f"train.steps={steps}", *options)
+
+    idle = ["loss.beta=0.3", "optimizer.part_lr.language=0.5"]
+    train(1, *idle)
+    assert "loss.beta has no effect" in caplog.text and "optimizer.part_lr.language has no effect" in caplog.text
+    for edit, reason in (
+        ("loss.beta=0.4", "objective=sft does not use"),
+        ("optimizer.part_lr.language=0.1", "lr.lora"),
+    ):
+        with pytest.raises(RunError, match=reason):
+            train(2, *idle, edit)
+    assert train(2, *idle, "optimizer.part_lr.lora=0.02")[-1]["lr/lora"] == 0.02

@@ -118,7 +118,7 @@ def test_the_reference_stays_the_starting_model_so_the_first_loss_is_ln_2(parts,
 @pytest.mark.parametrize("cut_off", ["score", "ignore"])
 def test_grpo_s_gradient_equals_a_plain_reference_on_fixed_rollouts(parts, corpus, monkeypatch, cut_off):
     monkeypatch.setitem(REWARDS, "words", lambda answer, references, row: row["price"] * len(answer.split()))
-    name, loss = parts.qwen("qwen3_vl"), f"loss.cut_off={cut_off}"
+    name, loss = parts.qwen("qwen3_vl"), f"loss={{cut_off: {cut_off}, entropy_weight: 0.05}}"
     recipe, task = build(name, *PLAIN, GRPO, loss, "loss.rewards.words=0.5", "loss.kl_weight=0.2", "loss.temperature=2")
     policy, reference = stock_model(name), stock_model(name).requires_grad_(False)
     disturb(task.model, policy)
@@ -149,7 +149,8 @@ def test_grpo_s_gradient_equals_a_plain_reference_on_fixed_rollouts(parts, corpu
                 for model in (policy, reference)
             )
             advantage = (value - statistics.mean(values)) / (statistics.stdev(values) + 1e-4)
-            losses.append(-advantage * ours + 0.2 * ((theirs - ours).exp() - (theirs - ours) - 1))
+            kl = (theirs - ours).exp() - (theirs - ours) - 1
+            losses.append(-(advantage - 0.05 * ours.detach()) * ours + 0.2 * kl)
     torch.cat(losses).mean().backward()
 
     batch = task.objective.with_rollouts(task, batch, [[tokens(text) for text in group] for group in answers])

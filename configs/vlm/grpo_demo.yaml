@@ -10,12 +10,13 @@ data:
 loss:
   objective: grpo
   rewards: {exact_match: 1}
-  supervised_steps: 150
+  supervised_steps: 100
   group_size: 8
   max_new_tokens: 10
-train: {steps: 450, global_batch_size: 16, micro_batch_size: 16}
+  entropy_weight: 0.1  # without it the model settles on one name for two shapes before it can tell them apart
+train: {steps: 300, global_batch_size: 16, micro_batch_size: 16}
 optimizer: {lr: 1.0e-3, warmup_steps: 30, weight_decay: 0.01}
-checkpoint: {every: 150}
-eval: {every: 75, batch_size: 50, generate_samples: 200}
+checkpoint: {every: 100}
+eval: {every: 100, batch_size: 50, generate_samples: 200}
 metrics: {max_new_tokens: 10}
 log: {every: 25}

@@ -86,6 +86,8 @@ class VLMLoss:
     temperature: Above0 = field(default=1.0, metadata=EDITABLE)  # GRPO: of the policy that is sampled and trained.
     # GRPO: the weight of the KL divergence from the reference.
     kl_weight: Weight = field(default=0.0, metadata=EDITABLE)
+    # GRPO: the weight of a bonus for entropy, which keeps the policy exploring.
+    entropy_weight: Weight = field(default=0.0, metadata=EDITABLE)
     # GRPO: what becomes of answers that reach the limit.
     cut_off: Literal["score", "ignore"] = field(default="score", metadata=EDITABLE)
     supervised_steps: Count = 0  # GRPO: train on the reference answers for this many steps first.
@@ -101,11 +103,14 @@ class VLMLoss:
         """What the recipe must take from each row."""
         return OBJECTIVES[self.objective].reads
 
-    def unused(self) -> list[str]:
-        """The keys that are set, but belong to other objectives."""
+    def unused_keys(self) -> dict[str, str]:
+        """The settings that have no effect as the others stand, each with the reason."""
         others = {name for kind in OBJECTIVES.values() for name in kind.settings}
         others -= set(OBJECTIVES[self.objective].settings)
+        return {f"loss.{name}": f"loss.objective={self.objective} does not use it" for name in sorted(others)}
+
+    def idle_settings(self) -> dict[str, str]:
+        """Those of `unused_keys` that are set."""
         defaults = VLMLoss()
-        return sorted(
-            name for name in others if hasattr(defaults, name) and getattr(self, name) != getattr(defaults, name)
-        )
+        changed = {f"loss.{name}" for name, default in vars(defaults).items() if getattr(self, name) != default}
+        return {key: reason for key, reason in self.unused_keys().items() if key in changed}

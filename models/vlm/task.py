@@ -32,8 +32,8 @@ class VLMTask(VLMNetwork):
         objective = OBJECTIVES[loss.objective](loss)  # it checks its settings before any weights load
         super().__init__(config, processor, stop_id, loss.chunk_tokens)
         self.loss, self.metrics, self.objective = loss, metrics, objective
-        for key in loss.unused():
-            log.warning("loss.%s has no effect with loss.objective=%s", key, loss.objective)
+        for key, reason in loss.idle_settings().items():
+            log.warning("%s has no effect: %s", key, reason)
         if loss.router_weight is not None and not self._balance:
             raise ModelError(f"loss.router_weight is set, but {self.model.config.model_type} has no router")
         self.reference: VLMNetwork | None = None  # see add_reference

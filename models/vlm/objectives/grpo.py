@@ -38,7 +38,7 @@ class GRPO(Objective):
     reads = "prompts"
     settings = (
         "rewards", "group_size", "max_new_tokens", "temperature", "kl_weight", "reference", "cut_off",
-        "supervised_steps", "show_every",
+        "entropy_weight", "supervised_steps", "show_every",
     )  # fmt: skip
 
     def __init__(self, loss: "VLMLoss") -> None:
@@ -99,6 +99,9 @@ class GRPO(Objective):
             terms["kl"] = Term.of_samples(
                 task.sum_by_example(batch, gap.exp() - gap - 1), self.loss.kl_weight, "targets"
             )
+        if self.loss.entropy_weight:  # the sampled tokens estimate both the entropy and its gradient
+            negative_entropy = task.sum_by_example(batch, ratio * log_probs.detach())
+            terms["negative_entropy"] = Term.of_samples(negative_entropy, self.loss.entropy_weight, "targets")
         for per, metrics in (("answers", rollouts.answer_metrics), ("samples", rollouts.group_metrics)):
             terms |= {name: Term.metric(send(values, hidden.device), per) for name, values in metrics.items()}
         return terms
