@@ -78,6 +78,8 @@ def corpus(tmp_path_factory):
         os.link(folder / "clip.mp4", folder / video["video"])
         rows.append(row(number, **(image, video, image | video)[number % 3]))
     files.write_jsonl(folder / "media.jsonl", rows)
+    pair = {"question": "What is it?", "chosen": "a red circle", "rejected": "a blue square"}
+    files.write_jsonl(folder / "pairs.jsonl", [pair | {"image": f"{number}.jpg"} for number in range(8)])
     return folder
 
 

@@ -29,6 +29,8 @@ def small_stand_ins(config, corpus, parts):
         for index, source in enumerate(getattr(config.data, split)):
             rows = "text.jsonl" if "text" in source.path else "media.jsonl"
             path = corpus / (rows if config.task == "vlm" and "json" in source.path else "shards")
+            if config.task == "vlm" and config.loss.reads == "pairs":
+                path = corpus / "pairs.jsonl"
             words += (
                 []
                 if source.path.startswith("demo://")
@@ -54,6 +56,7 @@ def small_stand_ins(config, corpus, parts):
             *[f"model.text={parts.bert}"] * bool(model.text),
         ]
     words += ["metrics.max_new_tokens=2"] + ["data.pack_tokens=400"] * bool(config.data.pack_tokens)
+    words += ["loss.max_new_tokens=2", "loss.group_size=2"] * (config.loss.objective == "grpo")
     if not model.name or model.name.startswith("runs/"):
         return words + (
             [] if model.name else [f"model.vision_encoder={parts.siglip}", f"model.language_model={parts.language}"]
@@ -75,6 +78,9 @@ def test_every_shipped_config_trains_at_tiny_size(corpus, parts, tmp_path, monke
         script, config = open_config(str(stage), [])
         jobs.run(script.name, stage, *small_stand_ins(config, corpus, parts))
         rows = jobs.metrics(config.output_dir)
-        assert rows[-1]["step"] == 2 and rows[-1]["loss"] > 0
-        assert rows[-1]["val/reward"] >= 0 if path.stem.startswith("grpo") else rows[-1]["val/loss"] > 0
+        assert rows[-1]["step"] == 2
+        if "val/reward" in rows[-1]:  # GRPO's loss is about zero
+            assert rows[-1]["val/answer_length"] > 0
+        else:
+            assert rows[-1]["loss"] > 0 and rows[-1]["val/loss"] > 0
         assert list((tmp_path / config.output_dir / "export").rglob("*.safetensors"))

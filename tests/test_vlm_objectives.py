@@ -1,6 +1,7 @@
 """DPO, SimPO and GRPO against TRL and against plain formulas on the stock model."""
 
 import math
+import re
 import statistics
 
 import pytest
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 
 from models import REWARDS, ModelError
 from models.vlm.sampling import sample_answers
+from tests.support import jobs
 from tests.support.models import (
     assert_same_gradients,
     build,
@@ -201,3 +203,13 @@ def test_a_reward_that_cannot_be_computed_is_refused_by_name(parts, corpus, monk
     monkeypatch.setitem(REWARDS, "exact_match", lambda *_: math.nan)
     with pytest.raises(ModelError, match="exact_match gave nan"):
         task.before_step(training_batch(recipe, PROMPTS[:1], corpus))
+
+
+def test_the_manual_s_reward_gets_the_row_s_own_field(parts, corpus, monkeypatch):
+    monkeypatch.setitem(REWARDS, "within_limit", None)
+    exec(re.search(r"```python\n(.*?)```", (jobs.ROOT / "docs/objectives.md").read_text(), re.DOTALL)[1], {})
+    recipe, task = build(parts.qwen("qwen3_vl"), "loss={objective: grpo, rewards: {within_limit: 1}}")
+    batch = training_batch(recipe, [chat("No answer?") | {"most_words": 2}], corpus)
+    group = [recipe.processor.tokenizer.encode(text) for text in ("a circle", "a red circle")]
+    rollouts = task.objective.with_rollouts(task, batch, [group])["host"]["rollouts"]
+    assert rollouts.answer_metrics["reward"].tolist() == [[1, 0]]
