@@ -9,11 +9,11 @@ data:
   num_workers: 0
 loss:
   objective: grpo
-  rewards: {exact_match: 1}
+  rewards: {exact_match: 1, rouge_l: 1}  # the second also tells wrong answers apart
   supervised_steps: 100
   group_size: 8
   max_new_tokens: 10
-  entropy_weight: 0.1  # without it the model settles on one name for two shapes before it can tell them apart
+  entropy_weight: 0.03  # without it the model settles on one name for two shapes before it can tell them apart
 train: {steps: 300, global_batch_size: 16, micro_batch_size: 16}
 optimizer: {lr: 1.0e-3, warmup_steps: 30, weight_decay: 0.01}
 checkpoint: {every: 100}
