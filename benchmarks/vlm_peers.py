@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
-from transformers import AutoModelForImageTextToText, AutoProcessor, TrainerCallback
+from transformers import AutoModelForImageTextToText, AutoProcessor, TrainerCallback, TrainingArguments
 
 from .inputs import messages_of
 from .timing import DEVICE
@@ -151,6 +151,8 @@ def _load(name: str) -> tuple[Any, Any]:
 
 
 def _trl_settings(work: Work) -> dict[str, Any]:
+    is_renamed = "activation_checkpointing" in TrainingArguments.__dataclass_fields__
+    recomputation = "activation_checkpointing" if is_renamed else "gradient_checkpointing"
     return {
         "output_dir": work.folder,
         "per_device_train_batch_size": work.batch_size,
@@ -160,7 +162,7 @@ def _trl_settings(work: Work) -> dict[str, Any]:
         "adam_beta2": 0.95,
         "bf16": work.precision == "bf16",
         "use_cpu": DEVICE.type == "cpu",
-        "activation_checkpointing": False,
+        recomputation: False,
         "train_sampling_strategy": "sequential",
         "logging_steps": 1,
         "save_strategy": "no",
