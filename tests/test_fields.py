@@ -1,6 +1,7 @@
 """Every field of a row is used, listed as unused, or named in a refusal."""
 
 import contextlib
+import itertools
 import json
 import random
 
@@ -196,3 +197,11 @@ def test_the_fields_that_a_fork_s_recipe_reads_itself_count_as_used(parts, sourc
 
     stream = Stream(stream_of(parts, source).config, Ratings(), seed=0, batch_size=1)
     assert set(stream.findings[stream.train[0]].unused_fields) == {"Photo", "question", "messages"}
+
+
+def test_a_file_with_half_its_answers_marked_as_bad_trains_on_the_others(parts, tmp_path):
+    rows = [CHAT | {"id": number, "label": number % 2 == 0} for number in range(160)]
+    stream = stream_of(parts, files.write_jsonl(tmp_path / "rows.jsonl", rows))
+    keys = [int(key) for batch in itertools.islice(stream.batches(), 160) for key in batch["keys"]]
+    assert len(keys) == 160 and {key % 2 for key in keys} == {0}
+    assert stream.tallies()["skipped/marked_bad"] > 100
