@@ -30,6 +30,8 @@ class _Outputs(NamedTuple):
 
 
 class MLMTask(Task):
+    training_only = ("heads",)  # an edit of a loss weight may add or remove them on a resume
+
     def __init__(self, model: ImageBert, tokenizer: Any, loss: MLMLoss) -> None:
         super().__init__()
         if model.vision is None and (loss.contrastive_weight or loss.word_in_image_weight):
