@@ -104,12 +104,11 @@ def test_a_resume_that_would_change_the_reference_is_refused(pairs, tmp_path):
     train("sft", 1)
     after_sft = ["loss.objective=dpo", f"init_from={tmp_path}/sft"]
     train("dpo", 1, *after_sft)
-    with pytest.raises(ModelError, match="the reference model has other weights"):
-        train("dpo", 2, "loss.objective=dpo")
     train("sft", 2)
     with pytest.raises(ModelError, match="the reference model has other weights"):
         train("dpo", 2, *after_sft)
-    assert train("dpo", 2, *after_sft, f"init_from={next(tmp_path.glob('sft/checkpoints/step_*1'))}")[-1]["step"] == 2
+    earlier = f"loss.reference={tmp_path}/sft/checkpoints/step_00000001"
+    assert train("next", 1, "loss.objective=dpo", f"init_from={tmp_path}/dpo", earlier)[0]["reward_chosen"] > 0
 
     adapters = ["loss.objective=dpo", *ADAPTERS_ONLY]
     train("lora", 1, *adapters)

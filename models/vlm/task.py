@@ -93,9 +93,9 @@ class VLMTask(VLMNetwork):
             return
         if now["reference"] != facts["reference"]:
             raise ModelError(
-                "cannot resume, because the reference model has other weights than at the checkpoint: init_from or "
-                "the model that it or loss.reference names has changed. Name the earlier weights again (a "
-                "checkpoint's own folder stays as it is), or choose another output_dir"
+                "cannot resume, because the reference model has other weights than at the checkpoint: the run or "
+                "folder that init_from, loss.reference or model.name names has changed. Put the earlier weights back, "
+                "or start from this run with init_from and another output_dir, and name them in loss.reference"
             )
         if self.reference_is_self and facts["reference_kind"] == "copy":
             raise ModelError(
