@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from ..errors import DataError, redact
 from ..sample import Sample
-from ..settings import Limits
+from ..settings import Limits, SourceConfig
 from .base import Opening, Rows, Shard
 from .cache import Cache, Index
 from .data_file import LARGEST_COPY, DataFile, look_at
@@ -23,6 +23,7 @@ log = logging.getLogger("triptych")
 TAR_SUFFIXES = (".tar", ".tgz", ".tar.gz")
 _MOST_INDEXED, _MOST_LOOKED_AT = 1000, 64
 _INDEX_VERSION = 2
+_NOT_STAMPED = SourceConfig("")  # the source puts its own in place, so none need be built for each sample
 _FIRST_REQUEST = 1 << 16  # bytes, when nothing says where the wanted rows end
 
 
@@ -33,6 +34,7 @@ class TarShard(Shard):
 
     def __init__(self, path: str, limits: Limits, cache: Cache, listed: Listed | None = None) -> None:
         self.path, self.limits, self.cache = path, limits, cache
+        self._folder = posixpath.dirname(path)
         self.count, size = listed or (None, None)
         self.file = DataFile(path, limits.network_tries, size)
         self.index: Index | None = None
@@ -121,7 +123,7 @@ class TarShard(Shard):
                 yield entry.start, entry.end
 
     def _sample(self, entry: Entry) -> Sample:
-        return Sample(entry.key, entry.fields, self.path, posixpath.dirname(self.path), entry.error)
+        return Sample(entry.key, entry.fields, self.path, self._folder, entry.error, config=_NOT_STAMPED)
 
 
 def open_tars(opening: Opening) -> list[Shard]:

@@ -2,7 +2,6 @@
 
 import bisect
 import itertools
-import math
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
@@ -199,10 +198,8 @@ class Lane:
         kind = Reader if shop.order_version > 1 else Format1Reader
         seed, length = hashed(shop.seed, number), partial(_length, shop.recipe)
         reader = kind(shop.readings[number], self.index, seed, self.config, length, cursor, shop.room)
-        # A source that gives a fifth of the samples may be nearly all of the work, as videos among captions are.
         amounts = self.weights if any(self.weights) else [source.size or 1 for source in self.sources]
-        share = min(1.0, 4 * amounts[number] / sum(amounts))
-        return Feed(reader, number, shop.seed, shop.helpers, math.ceil(2 * shop.helpers.count * share))
+        return Feed(reader, number, shop.seed, shop.helpers, amounts[number] / sum(amounts))
 
 
 def _length(recipe: Recipe, sample: Sample) -> float:
