@@ -4,18 +4,20 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
 from benchmarks.plans import real_peak_gb
 from tests.support import jobs, steps
 from tools.jobs import open_config
 from tools.plan import largest_within, plan
+from tools.planning.fake_device import PlanningDevice
 from tools.planning.largest import Rows, largest_in_data
 from training import RunError
 
 DEMO = str(jobs.ROOT / "configs/vlm/demo.yaml")
 SMALL = ["data.max_length=160", "train.global_batch_size=8", "train.micro_batch_size=4", *steps.ONE_LAYER]
 # Weights, optimizer state and activations all matter at this size.
-SIZED = [*SMALL, "model.tiny.text={num_hidden_layers: 2, vocab_size: 3000}", "loss.chunk_tokens=32"]
+SIZED = [*SMALL, "model.tiny.text={num_hidden_layers: 3, vocab_size: 3000}", "loss.chunk_tokens=32"]
 
 
 def test_the_plan_is_within_15_percent_of_the_real_peak():
@@ -91,6 +93,11 @@ def test_every_script_and_objective_is_planned(name, corpus):
     report = plan(job, config, 1)
     weights = sum(4 * parameter.numel() for parameter in job.build(config).model.parameters())
     assert report["weights_gb"] == pytest.approx(weights / 1e9, rel=0.05) and report["activations_gb"] > 0
+
+
+def test_a_shape_that_depends_on_computed_values_is_named():
+    with PlanningDevice().counting(), pytest.raises(RunError, match=r"cannot be planned.*nonzero"):
+        torch.ones(3, device="cpu:0").nonzero()
 
 
 def test_limits_that_no_row_can_meet_are_named():

@@ -13,11 +13,12 @@ from unittest import mock
 
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import DynamicOutputShapeException, FakeTensor, FakeTensorMode
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from training import RunError
 from training.parallel import local
 
 aten = torch.ops.aten
@@ -154,7 +155,15 @@ class PlanningDevice(FakeDevice):
         args, kwargs = tree_map_only(torch.Tensor, self._on_device, (args, kwargs))
         if function is aten._grouped_mm.default:
             return self._expert_product(*args, **kwargs)
-        result = super().run(function, args, kwargs)
+        if function is aten.bincount.default and args[2:]:  # counts of known classes, such as a router's experts
+            function, args = aten.new_empty.default, (args[0], [args[2]])
+        try:
+            result = super().run(function, args, kwargs)
+        except DynamicOutputShapeException:
+            raise RunError(
+                f"this step cannot be planned: the shape of the result of {function} depends on values that the model "
+                "computes. Run a few real steps instead, and read peak_memory_gb in metrics.jsonl"
+            ) from None
         for tensor in tree_leaves(result):
             if isinstance(tensor, FakeTensor):
                 tensor.fake_device = self.device
