@@ -61,7 +61,7 @@ def from_pretrained(kind: Any, name: str, key: str, **options: Any) -> Any:
     is_model = hasattr(kind, "from_config") or issubclass(kind, nn.Module)  # the Auto classes are no modules
     if is_model:
         options["output_loading_info"] = True
-    if revision := revision_of(name):
+    if revision := options.pop("revision", None) or revision_of(name):
         options["revision"] = revision
     try:
         loaded = kind.from_pretrained(str(path) if path.exists() else name, trust_remote_code=False, **options)

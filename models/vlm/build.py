@@ -76,19 +76,24 @@ def load_vlm(path: str | Path, device: str | torch.device = "cpu") -> tuple[Any,
     return _load(name, "the export").to(device).eval(), load_processor(VLMConfig(name))
 
 
-def _load(name: str, key: str) -> Any:
+def _load(name: str, key: str, revision: str | None = None) -> Any:
     from transformers import AutoModelForImageTextToText
 
     adapter = Path(name).expanduser() / "adapter_config.json"
     if not adapter.exists():
-        return _pretrained(AutoModelForImageTextToText, name, key, dtype="auto")
+        return _pretrained(AutoModelForImageTextToText, name, key, dtype="auto", revision=revision)
     from peft import PeftModel
 
-    base = _load(json.loads(adapter.read_bytes())["base_model_name_or_path"], f"the base model of {name}")
+    base = load_base_of_adapter(adapter.parent)
     if not loads_weights():
-        return base.float()
-    merged = PeftModel.from_pretrained(base.float(), adapter.parent).merge_and_unload()
-    return merged.requires_grad_(True)
+        return base
+    return PeftModel.from_pretrained(base, adapter.parent).merge_and_unload().requires_grad_(True)
+
+
+def load_base_of_adapter(folder: Path) -> Any:
+    """In fp32, and at the Hub commit on which the adapter was trained."""
+    adapter = json.loads((folder / "adapter_config.json").read_bytes())
+    return _load(adapter["base_model_name_or_path"], f"the base model of {folder}", adapter.get("revision")).float()
 
 
 def _pretrained(kind: Any, name: str, key: str, **options: Any) -> Any:
@@ -97,5 +102,5 @@ def _pretrained(kind: Any, name: str, key: str, **options: Any) -> Any:
 
     if loads_weights():  # kernels from the Hub would be fetched and swapped at every change of train and eval mode
         return from_pretrained(kind, name, key, use_kernels=False, **options)
-    config = options.get("config") or from_pretrained(AutoConfig, name, key)
+    config = options.get("config") or from_pretrained(AutoConfig, name, key, revision=options.get("revision"))
     return kind.from_config(config) if hasattr(kind, "from_config") else kind(config)

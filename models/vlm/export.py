@@ -1,7 +1,6 @@
 """A trained VLM to a stock model folder or a peft adapter, and back."""
 
 import copy
-import json
 import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +11,7 @@ from ..base import revision_of
 from ..loading import load_exactly
 from ..task import ModelError
 from .base_files import keep_base_files
-from .build import load_stock_model, load_vlm
+from .build import load_base_of_adapter, load_stock_model, load_vlm
 from .lora import modules_to_save, same_adapters, save_adapter, weights_with_adapters
 
 if TYPE_CHECKING:
@@ -80,8 +79,7 @@ def read_export(task: "VLMTask", path: str) -> None:
 def _load_unmerged(folder: Path) -> Any:
     from peft import PeftModel
 
-    base = json.loads((folder / "adapter_config.json").read_bytes())["base_model_name_or_path"]
-    return PeftModel.from_pretrained(load_vlm(base)[0].float(), folder).get_base_model()
+    return PeftModel.from_pretrained(load_base_of_adapter(folder), folder).get_base_model()
 
 
 def _exports_adapter(task: "VLMTask") -> bool:
