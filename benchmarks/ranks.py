@@ -48,7 +48,7 @@ def workers(inputs: Inputs) -> None:
 
 def epochs(inputs: Inputs) -> None:
     """rows that train.epochs=1 never shows, and rows that it repeats"""
-    cases = [(200, 4, None, None), (1000, 64, None, None), (10_000, 4, 1024, None), (100_000, 1, None, _PACK)]
+    cases = [(200, 4, None, None), (1000, 64, None, None), (10_000, 4, 1024, None), (20_000, 1, None, _PACK)]
     for rows, batch_size, lanes, budget in cases[:2] if inputs.options.small else cases:
         source = _rows(inputs.folder / f"epoch{rows}.jsonl", _mixed_lengths(rows))
         for ranks in (8, 64):
