@@ -42,7 +42,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("generators", nargs="+", help="runs or exports of examples/train_generator.py")
     parser.add_argument("--samples", type=int, default=500, help="pictures in each set")
     parser.add_argument("--backbone", default="facebook/dinov2-small")
-    parser.add_argument("--side", type=int, default=112, help="at which the backbone sees the pictures")
+    parser.add_argument("--side", type=int, default=84, help="at which the backbone sees the pictures")
     return parser.parse_args()
 
 

@@ -90,7 +90,7 @@ def test_the_loss_is_a_stock_llama_s_and_a_share_of_the_classes_is_dropped(folde
 @pytest.mark.parametrize(
     ("settings", "scales", "temperature", "top_k"),
     [
-        ("{guidance: 1}", [1] * 8, 1, 32),
+        ("{guidance: 1, temperature: 1}", [1] * 8, 1, 32),
         ("{guidance: 3, temperature: 0}", [3] * 8, 1, 1),
         ("{guidance: 1, final_guidance: 8, temperature: 4, top_k: 5}", range(1, 9), 4, 5),
     ],

@@ -7,8 +7,8 @@ data:
   num_workers: 0
 model: {width: 64, multipliers: [1], blocks: 2, latent_channels: 32, patch_size: 8, attention: false,
         codebook_size: 256, revive_after: 50}
-train: {steps: 700, global_batch_size: 64, micro_batch_size: 64, ema: 0.98}
+train: {steps: 400, global_batch_size: 64, micro_batch_size: 64, ema: 0.98}
 optimizer: {lr: 2.0e-3, warmup_steps: 30, schedule: linear}
-checkpoint: {every: 350}
+checkpoint: {every: 200}
 eval: {every: 0, max_samples: 200, batch_size: 100}
 log: {every: 100}

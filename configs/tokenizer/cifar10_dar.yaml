@@ -12,8 +12,8 @@ model:
   dar: {tokens: 16, groups: 4, head_dim: 32, encoder_patch_size: 8, encoder_width: 64, encoder_layers: 1,
         decoder_width: 64, decoder_layers: 1, denoiser_patch_size: 8, denoiser_width: 64, denoiser_layers: 2,
         shortcuts: true, data_std: 0.3, time_shift: 12}
-train: {steps: 700, global_batch_size: 64, micro_batch_size: 64, ema: 0.98}
+train: {steps: 400, global_batch_size: 64, micro_batch_size: 64, ema: 0.98}
 optimizer: {kind: muon, lr: 6.0e-3, warmup_steps: 30, schedule: linear}
-checkpoint: {every: 350}
+checkpoint: {every: 200}
 eval: {every: 0, max_samples: 200, batch_size: 100}
 log: {every: 100}

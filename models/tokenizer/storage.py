@@ -99,7 +99,7 @@ def overrides_to_fit(ours: VisualTokenizer, stored: VisualTokenizer) -> list[str
 
 def _flat_settings(config: TokenizerConfig) -> Settings:
     """Those that shape the network, with keys such as `dar.tokens`."""
-    flat = {}
+    flat: Settings = {}
     for name, value in dataclasses.asdict(config).items():
         if isinstance(value, dict):
             flat |= {f"{name}.{key}": inner for key, inner in value.items()}
