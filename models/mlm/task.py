@@ -110,7 +110,7 @@ class MLMTask(Task):
         record: Record = {"scores": score_each(batch, outputs.losses, outputs.predictions)}
         if self.model.vision:
             # Under FSDP every rank must make this second pass, whether or not its source has other pictures.
-            others = batch.get("other_images", batch["images"])
+            others = batch["other_images" if "other_images" in batch else "images"]
             scores = score_each(batch, *self._predict(batch, self.model.vision(self.model.vision.prepare(others))))
             record["shuffled_scores"] = scores[(others != batch["images"]).flatten(1).any(1).cpu()]
         if outputs.embeddings is not None:

@@ -19,7 +19,7 @@ def recognises(path: Path) -> bool:
 def open_export(job: Job, path: str, values: dict[str, Any], overrides: Sequence[str]) -> Trained:
     """The job builds its task from the export's own parts, so neither a base model nor the training text is needed."""
     network, _ = load_mlm(path)
-    parts = {
+    parts: dict[str, Any] = {
         "text": f"{path}/text" if network.vision else path,
         "vision": f"{path}/vision_backbone" if network.vision else None,
         "tokenizer": None,

@@ -45,7 +45,7 @@ def _fields(value: Any, path: tuple[str | int, ...] = ()) -> dict[tuple[str | in
     """Each innermost value, by the keys and list positions that lead to it."""
     if not value or not isinstance(value, dict | list):
         return {path: value}
-    fields = {}
+    fields: dict[tuple[str | int, ...], Any] = {}
     for key, item in value.items() if isinstance(value, dict) else enumerate(value):
         fields |= _fields(item, (*path, key))
     return fields
