@@ -26,7 +26,8 @@ LAYOUTS = {
     "fsdp_8": (8, Layout("fsdp", "bf16")),
     "multi_node": (32, Layout("fsdp", "bf16")),
 }
-LARGE = [*sorted(jobs.ROOT.glob("configs/vlm/*qwen*.yaml")), jobs.ROOT / "configs/vlm/mixture.yaml"]
+FOR_ONE_GPU = jobs.ROOT / "configs/vlm/qwen3_vl_2b_lora.yaml"
+LARGE = sorted({*jobs.ROOT.glob("configs/vlm/*qwen*.yaml"), jobs.ROOT / "configs/vlm/mixture.yaml"} - {FOR_ONE_GPU})
 
 
 def accelerate(*words):
