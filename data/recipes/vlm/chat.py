@@ -37,7 +37,8 @@ class Chat:
         adds_bos = tokenizer("").input_ids[:1] == [tokenizer.bos_token_id]
         self._bos = tokenizer.bos_token if adds_bos and not self.template.probe.startswith(tokenizer.bos_token) else ""
         self._replace_placeholders = processor.get_text_with_replacements
-        self._rendered_prompts: dict[object, list[str]] = {}
+        self._rendered_prompts: dict[object, str] = {}
+        self._expanded_prompts: dict[object, list[str]] = {}
         self._tokenized_prompts: dict[str, tuple[list[int], list[int]]] = {}
 
     def count(self, text: str, most: int) -> int:
@@ -50,11 +51,11 @@ class Chat:
 
     def encode(self, system: str | None, turns: list[Turn], tools: Tools, expansions: Expansions, most: int) -> Tokens:
         """Tokenizing may stop after `most` tokens. Answers further on then lie at the end of the ids."""
-        marked = None if tools else self._from_remembered_prompt(system, turns)
+        marked = None if tools else self._from_remembered_prompt(system, turns, expansions)
         if marked is None:
             self.template.check_tools(turns, tools)
-            marked = self.template.render(system, turns, tools)
-        text, answers = self.template.find_answers(self._expand(marked, expansions), turns)
+            marked = self._expand(self.template.render(system, turns, tools), expansions)
+        text, answers = self.template.find_answers(marked, turns)
         ids, ends = self._tokenize(text, answers[0].start, most)
         ranges = [
             Answer(bisect.bisect_right(ends, start), bisect.bisect_left(ends, end) + 1, lost_reasoning)
@@ -80,19 +81,23 @@ class Chat:
         rendered, (answer,) = self.template.find_answers(self.template.render(None, turns), turns)
         return without_disguise(rendered[answer.start : answer.end].removesuffix(self.template.stop_token)).strip()
 
-    def _from_remembered_prompt(self, system: str | None, turns: list[Turn]) -> str | None:
-        """A prompt that comes again and again is rendered once, and a plain answer is set into it."""
+    def _from_remembered_prompt(self, system: str | None, turns: list[Turn], expansions: Expansions) -> str | None:
+        """A prompt that comes again and again is rendered and expanded once, and a plain answer is set into it."""
         if len(turns) != 2 or turns[1].reasoning or turns[1].tool_calls:
             return None
         question, answer = turns[0], turns[1].text
         if "<" in answer or answer != answer.strip():  # templates trim, and look for tags
             return None
         key = system, tuple(part if isinstance(part, str) else (part.kind,) for part in question.parts)
-        if (halves := self._rendered_prompts.get(key)) is None:
-            rendered = self.template.render(system, [question, Turn("assistant", [_STAND_IN])])
-            halves = rendered.split(self.template.marked_answer(_STAND_IN))
-            if len(rendered) < _LONGEST_REMEMBERED:
-                _remember(self._rendered_prompts, key, halves)
+        if (halves := self._expanded_prompts.get((key, *expansions))) is None:
+            if (rendered := self._rendered_prompts.get(key)) is None:
+                rendered = self.template.render(system, [question, Turn("assistant", [_STAND_IN])])
+                if len(rendered) < _LONGEST_REMEMBERED:
+                    _remember(self._rendered_prompts, key, rendered)
+            expanded = self._expand(rendered, expansions)
+            halves = expanded.split(self.template.marked_answer(_STAND_IN))
+            if len(expanded) < _LONGEST_REMEMBERED:
+                _remember(self._expanded_prompts, (key, *expansions), halves)
         return self.template.marked_answer(answer).join(halves) if len(halves) == 2 else None
 
     def _expand(self, text: str, expansions: Expansions) -> str:

@@ -1,6 +1,6 @@
 """The Qwen-VL generations: their resizing and patch order without the stock processor's float work, and their boxes."""
 
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -58,7 +58,7 @@ class _QwenVL(StockFamily):
 
     def _image(self, picture: Shown) -> tuple[str, Inputs]:
         patches, grid = self._patches(picture["frames"], 1)
-        text = self.processor.image_token * (len(patches) // self.merge**2)
+        text = self.processor.image_token * (patches.shape[0] // self.merge**2)
         return text, {"pixel_values": patches, "image_grid_thw": grid}
 
     def _video(self, clip: Shown) -> tuple[str, Inputs]:
@@ -74,13 +74,13 @@ class _QwenVL(StockFamily):
 
         Colours stay last, so that a line of a patch is one run of bytes, which NumPy moves as a single item.
         """
-        count, _, height, width = frames.shape
+        pixels = frames.numpy().transpose(0, 2, 3, 1)
+        count, height, width, _ = pixels.shape
         rows, columns = height // self.cell, width // self.cell
-        pixels = frames.permute(0, 2, 3, 1).contiguous().numpy()
-        lines = pixels.reshape(-1).view(f"V{3 * self.patch * pixels.itemsize}")
+        lines = pixels.ravel().view(f"V{3 * self.patch * pixels.itemsize}")
         cells = lines.reshape(count // depth, depth, rows, self.merge, self.patch, columns, self.merge)
         patches = cells.transpose(0, 2, 5, 3, 6, 1, 4).flatten().view(pixels.dtype).reshape(-1, depth, self.patch**2, 3)
-        return torch.from_numpy(patches), torch.tensor([[count // depth, height // self.patch, width // self.patch]])
+        return torch.from_numpy(patches), _grid(count // depth, height // self.patch, width // self.patch)
 
     def _video_bounds(self, config: VLMData) -> Any:
         """Our `min_pixels` is for a frame and `video_max_pixels` for the video, so one of them must be converted."""
@@ -116,6 +116,12 @@ class Qwen3VL(_QwenVL):
 
     processor_class = "Qwen3VLProcessor"
     budget_spans_video = True
+
+
+@lru_cache(maxsize=1024)
+def _grid(*sizes: int) -> torch.Tensor:
+    """Shared among samples, so it must not be changed in place."""
+    return torch.tensor([sizes])
 
 
 def _bounds(size: Any, least: int | None, most: int | None) -> Any:
