@@ -104,3 +104,10 @@ def test_an_adapter_that_could_not_be_exported_is_refused_before_the_first_step(
     with pytest.raises(ModelError, match=r"model\.lora\.export=merged"):
         jobs.train("vlm", tmp_path / "run", corpus / "shards", *words)
     assert not jobs.metrics(tmp_path / "run") and not list(Path(tmp_path).glob("run/checkpoints/*"))
+
+
+def test_an_adapter_s_base_is_asked_for_at_the_revision_that_it_records(tmp_path):
+    adapter = {"base_model_name_or_path": "nobody/nothing", "revision": "a" * 40}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(adapter))
+    with pytest.raises(ModelError, match=f"at its pinned revision {'a' * 40}"):
+        load_vlm(tmp_path)
