@@ -80,8 +80,8 @@ def _one_by_one(
     keys, values = (tensor.split([count * length for count, _, length in runs]) for tensor in (key, value))
     outputs = []
     for (count, _, _), *parts in zip(runs, queries, keys, values, strict=True):
-        batched = (part.unflatten(0, (count, -1)).transpose(1, 2) for part in parts)
-        outputs.append(_attention(*batched, causal=causal, **options).transpose(1, 2).flatten(0, 1))
+        q, k, v = (part.unflatten(0, (count, -1)).transpose(1, 2) for part in parts)
+        outputs.append(_attention(q, k, v, causal, **options).transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
 

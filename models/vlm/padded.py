@@ -51,7 +51,8 @@ def run_padded(
     budget = _budget(host, sum(rows.lengths))
     groups = group_rows(rows.lengths, budget)
     calls = _most_on_any_rank(len(groups), model) if sharded and budget < math.inf else len(groups)
-    outputs, starts, used = [], {}, 0
+    starts: dict[int, int] = {}  # of each row, in the outputs end to end
+    outputs, used = [], 0
     for group in groups:
         examples = [rows.examples[row] for row in group]
         is_whole_batch = examples == list(range(len(host["lengths"])))
