@@ -50,7 +50,7 @@ class _Plain(Recipe):
 
     def examples(self, sample: Sample, rng: random.Random, train: bool) -> list[Example]:
         captions = sample.captions() or [""]
-        example = {"caption": rng.choice(captions) if train else captions[0], "label": sample.label()}
+        example: Example = {"caption": rng.choice(captions) if train else captions[0], "label": sample.label()}
         if has_codes(sample):
             example["codes"] = read_codes(sample, rng if train else None)
             if not isinstance(sample.find("image"), bytes):  # its key may still name the picture that it came from

@@ -75,7 +75,7 @@ def class_names_of(schema: pa.Schema) -> dict[str, list[str]]:
 
 def names_in_features(features: dict[str, Any]) -> dict[str, list[str]]:
     """A list of classes counts as a class column. A field inside a struct is named `column.field`."""
-    found = {}
+    found: dict[str, list[str]] = {}
     for column, feature in features.items():
         while isinstance(feature, list) and feature:
             feature = feature[0]

@@ -86,7 +86,7 @@ class DataFile:
         if self.is_remote and not self.copy:
             return io.BufferedReader(RemoteFile(self.path, self.tries, start, stop, self.known), 1 << 16)
         buffer = min(max((stop or 0) - start, io.DEFAULT_BUFFER_SIZE), _LOCAL_BUFFER)  # a small sample takes one read
-        file = open(self.copy or self.path, "rb", buffer)  # noqa: SIM115
+        file: Any = open(self.copy or self.path, "rb", buffer)  # noqa: SIM115
         size = os.fstat(file.fileno()).st_size
         if self._size_on_disk not in (None, size):
             file.close()

@@ -57,7 +57,7 @@ class Reader:
         self.reading, self.source, self.lanes = reading, reading.source, reading.shares.lanes
         self.lane, self.seed, self.config, self.length = lane, seed, config, length
         self.room = room or Room()
-        self.epoch, self.done, self.taken, self.marks = cursor or ReaderCursor()
+        self.epoch, self.done, self.taken, self.marks = ReaderCursor(*cursor or ())
         self._block: list[Held] | None = None  # what is left of it, last first
         self._stretches: list[Any] | None = None
         self._share = (-1, range(0))
