@@ -13,7 +13,7 @@ from torch import nn
 import train_vlm
 from data.recipes.base import make_batch
 from models import Task, Term
-from tests.support import files, jobs, toy
+from tests.support import files, jobs, steps, toy
 from tests.support.vlm import chat, example_of, recipe_for
 from training import RunConfig, RunError
 from training.protocols import to_device
@@ -186,3 +186,16 @@ def test_mfu_and_a_profile_are_written(corpus, tmp_path):
 def test_a_card_s_peak_is_known_by_whole_words():
     names = ["NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "NVIDIA A100-SXM4-80GB", "NVIDIA RTX A1000", "NVIDIA L40"]
     assert [known_peak_tflops(name) for name in names] == [989, 756, 312, None, None]
+
+
+def test_compiled_blocks_train_as_eager_ones_do(corpus, tmp_path):
+    def train(name, *overrides):
+        validated = [f"data.val=[{corpus}/val.tar]", "eval.max_samples=2", "eval.generate_samples=2"]
+        return jobs.train("vlm", tmp_path / name, corpus / "text.jsonl", *steps.ONE_LAYER, *validated, *overrides)
+
+    torch.compiler.reset()
+    frames = torch._dynamo.utils.counters["frames"]
+    frames.clear()
+    compiled = train("compiled", "model.compile=true")
+    assert 0 < frames["ok"] == frames["total"] < 16  # so the 16 micro-batches, of many lengths, share their graphs
+    jobs.assert_close(compiled, train("eager"), 1e-5)

@@ -33,7 +33,8 @@ class Rows:
             raise RunError("data.train lists no source. Its files need not exist, but its settings count")
         choices = [(source, media) for source in data.train for media in self._media(data.for_source(source))]
         if isinstance(self.recipe, VLMRecipe):
-            self.source, self.media = max(choices, key=lambda choice: _tokens(self._example(*choice, words=1)))
+            tokens = [_tokens(self._example(source, media, words=1)) for source, media in choices]
+            self.source, self.media = choices[tokens.index(max(tokens))]
             self.longest = self._filled(self.recipe.max_length)
         else:
             self.source, self.media = choices[0]
@@ -86,16 +87,16 @@ class Rows:
 
     def _example(self, source: Any, media: dict[str, Any], words: int) -> Example:
         text, reads = " ".join(["a"] * words), getattr(self.recipe, "reads", None)
-        row = {
+        rows: dict[str | None, dict[str, Any]] = {
             None: {"caption": text},
             "answers": {"QA": [{"q": "What?", "a": text}]},
             "pairs": {"question": "What?", "chosen": f"Yes {text}", "rejected": f"No {text}"},
             "prompts": {"QA": [{"q": text, "a": "a"}]},
-        }[reads]
+        }
         if len(media.get("image", ())) == 1:
             media = {"image": media["image"][0]}
         plain = type(source)(**{item.name: getattr(source, item.name) for item in fields(source) if _shapes(item.name)})
-        sample = Sample("drawn", row | media, "tools.plan", str(self.folder), source="drawn", config=plain)
+        sample = Sample("drawn", rows[reads] | media, "tools.plan", str(self.folder), source="drawn", config=plain)
         outcome = attempt(self.recipe, sample, random.Random(0), train=True)
         if isinstance(outcome, Skip):
             raise RunError(

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from ..errors import RunError
 
 Load = Callable[[dict[str, torch.Tensor]], None]  # fills the tensors in place, from a checkpoint
-Names = dict[nn.Parameter, str]
+Names = dict[Any, str]  # of parameters
 
 
 def state_tensors(optimizer: Optimizer, names: Names) -> dict[str, torch.Tensor]:
