@@ -163,3 +163,11 @@ def test_a_decoding_helper_ends_with_its_parent_even_if_another_process_holds_it
         os.write(release, b"x")
         for end in (alive, waiting, release):
             os.close(end)
+
+
+def test_a_relative_path_follows_the_working_folder(tmp_path, monkeypatch):
+    for name, frames in (("first", 10), ("second", 20)):
+        (tmp_path / name).mkdir()
+        monkeypatch.chdir(tmp_path / name)
+        files.write_video(tmp_path / name / "clip.mp4", frames)
+        assert clip_of("clip.mp4", FrameSampling(2)).duration == pytest.approx(frames / 10)

@@ -24,7 +24,7 @@ def call_guarded(function: Callable[..., T], arguments: tuple[Any, ...], seconds
     owner = (os.getpid(), threading.get_ident())
     pid, pipe = _helpers.pop(owner) if owner in _helpers else _fork()
     try:
-        pipe.send((function, arguments, seconds))
+        pipe.send((function, arguments, seconds, os.getcwd()))
         if not pipe.poll(seconds):
             raise TimeoutError
         failed, outcome = pipe.recv()
@@ -60,7 +60,8 @@ def _fork() -> tuple[int, Any]:
             while not theirs.poll(1):  # later forks hold `ours` too, so the parent's end may not close the pipe
                 if os.getppid() != parent:
                     os._exit(0)
-            function, arguments, seconds = theirs.recv()
+            function, arguments, seconds, folder = theirs.recv()
+            os.chdir(folder)  # the parent may have moved since the fork, and a path may be relative
             signal.setitimer(signal.ITIMER_REAL, seconds + 5)  # in case the parent dies while this is stuck
             try:
                 answer = False, function(*arguments)
