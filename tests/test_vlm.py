@@ -210,7 +210,7 @@ def test_a_rate_of_zero_freezes_a_part_and_bf16_keeps_trained_weights_in_fp32(pa
     before, after = load_file(f"{base}/model.safetensors"), load_file(tmp_path / "export/model.safetensors")
     for name, tensor in after.items():
         frozen = "visual" in name and "merger" not in name
-        assert torch.equal(tensor, before[name].bfloat16().float()) == frozen, name
+        assert torch.equal(tensor, before[name]) == frozen, name  # from the base model itself, so not even rounded
         assert frozen or not torch.equal(tensor, tensor.bfloat16().float()), name
 
 
