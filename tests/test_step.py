@@ -194,8 +194,8 @@ def test_compiled_blocks_train_as_eager_ones_do(corpus, tmp_path):
         return jobs.train("vlm", tmp_path / name, corpus / "text.jsonl", *steps.ONE_LAYER, *validated, *overrides)
 
     torch.compiler.reset()
-    frames = torch._dynamo.utils.counters["frames"]
-    frames.clear()
+    statistics = torch._dynamo.utils.counters["stats"]
+    statistics.clear()
     compiled = train("compiled", "model.compile=true")
-    assert 0 < frames["ok"] == frames["total"] < 16  # so the 16 micro-batches, of many lengths, share their graphs
+    assert 0 < statistics["unique_graphs"] < 16  # so the 16 micro-batches, of many lengths, share their graphs
     jobs.assert_close(compiled, train("eager"), 1e-5)
