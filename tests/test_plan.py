@@ -95,6 +95,22 @@ def test_every_script_and_objective_is_planned(name, corpus):
     assert report["weights_gb"] == pytest.approx(weights / 1e9, rel=0.05) and report["activations_gb"] > 0
 
 
+@pytest.mark.parametrize("name", ["mlm/bert_base_captions", "tokenizer/demo", "vlm/assemble_stage1"])
+def test_pretrained_parts_are_planned_from_their_configs(name, parts):
+    overrides = {
+        "mlm": [f"model.text={parts.bert}", f"model.vision={parts.vit}", "data.image_size=32"],
+        "tokenizer": [f"loss.perceptual={parts.resnet}"],
+        "vlm": [
+            f"model.vision_encoder={parts.siglip}",
+            f"model.language_model={parts.language}",
+            "data.max_length=256",
+        ],
+    }[name.partition("/")[0]]
+    job, config = open_config(str(jobs.ROOT / f"configs/{name}.yaml"), [*overrides, "train.precision=fp32"])
+    weights = sum(4 * parameter.numel() for parameter in job.build(config).model.parameters())
+    assert plan(job, config, 1)["weights_gb"] == pytest.approx(weights / 1e9, rel=0.1)
+
+
 def test_a_shape_that_depends_on_computed_values_is_named():
     with PlanningDevice().counting(), pytest.raises(RunError, match=r"cannot be planned.*nonzero"):
         torch.ones(3, device="cpu:0").nonzero()

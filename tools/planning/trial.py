@@ -118,8 +118,10 @@ def build_without_weights(job: Job, config: Any, recipe: Any) -> Any:
     from torchvision.models import WeightsEnum
     from transformers import PreTrainedModel
 
-    def from_config(kind: Any, name: str, config: Any = None, **_: Any) -> Any:
-        return kind(config or kind.config_class.from_pretrained(name))
+    def from_config(kind: Any, name: str, config: Any = None, output_loading_info: bool = False, **_: Any) -> Any:
+        model = kind(config or kind.config_class.from_pretrained(name))
+        nothing_loaded = {"missing_keys": set(model.state_dict()), "unexpected_keys": set(), "mismatched_keys": set()}
+        return (model, nothing_loaded) if output_loading_info else model
 
     with (
         torch.device("meta"),
