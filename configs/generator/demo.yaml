@@ -8,7 +8,7 @@ data:
   image_size: 64
   num_workers: 0
 model: {tokenizer: runs/tokenizer_drawings, layers: 2, width: 96, heads: 3, dropout: 0}
-metrics: {guidance: 1.5, temperature: 0.7, grid_classes: 18}
+metrics: {guidance: 1.1, temperature: 0.6, grid_classes: 18}
 train: {steps: 700, global_batch_size: 64, micro_batch_size: 64}
 optimizer: {kind: muon, lr: 6.0e-3, warmup_steps: 30, schedule: linear}
 checkpoint: {every: 350}
