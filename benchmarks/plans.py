@@ -62,7 +62,7 @@ QWEN = {
         _tower(32, 1280, 3420, 14),
     ),
 }
-SHIPPED = ("vlm/qwen*", "vlm/mixture", "vlm/smolvlm_256m", "vlm/assemble_stage1", "tokenizer/vq16", "mlm/bert*")
+SHIPPED = ("vlm/qwen*", "vlm/mixture", "tokenizer/vq16", "mlm/bert*")
 GPUS = 8
 
 
