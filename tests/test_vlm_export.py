@@ -39,6 +39,7 @@ def as_published(source, folder):
     config = read(folder / "config.json")
     rope = config["text_config"].pop("rope_parameters")
     config["text_config"] |= {"rope_theta": rope.pop("rope_theta"), "rope_scaling": rope}
+    config["text_config"]["perceiver_config"] = {"torch_dtype": "float32"}  # a leftover that SmolVLM's has
     config["torch_dtype"] = config.pop("dtype")
     (folder / "config.json").write_text(json.dumps(config))
     return folder

@@ -24,7 +24,7 @@ _PROCESSOR_FILES = (
     *("added_tokens.json", "special_tokens_map.json", *_TEMPLATE_FILES),
 )
 _PART_FILES = {"image_processor": "preprocessor_config.json", "video_processor": "video_preprocessor_config.json"}
-_NOT_SETTINGS = ("transformers_version", "_name_or_path", "_from_model_config", "dtype", "architectures")
+_NOT_SETTINGS = ("transformers_version", "_name_or_path", "_from_model_config", "dtype", "torch_dtype", "architectures")
 
 
 def keep_base_files(base: str, revision: str | None, processor: Any, folder: Path) -> None:
