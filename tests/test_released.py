@@ -19,6 +19,7 @@ from data.sources import OPENERS
 from models import load_mlm, load_visual_tokenizer, load_vlm
 from tests.support import jobs
 from tests.support.streams import config_of, keys_of, read
+from tools.importers import Options, read_items
 from training import RunError
 
 RUNS = ["vlm", "vlm_lora", "tokenizer", "tokenizer_gan_ema", "mlm"]
@@ -109,3 +110,10 @@ def test_the_released_manual_s_code_runs(monkeypatch):
     names = {"images": names["batch"]["images"] / 127.5 - 1}
     exec(python_block("models.md").replace("tokenizer_demo", "tokenizer_gan_ema"), names)
     assert names["codes"].shape == (4, 16, 16) and names["images"].shape == (4, 3, 32, 32)
+
+
+def test_an_imported_item_still_works_as_a_named_tuple():
+    item = min(read_items(Path("photos"), Options()), key=lambda item: item[0])
+    name, path, captions, label, _, problem = item._replace(path=Path("other.jpg"))
+    assert (name, path, label, problem) == ("00.jpg", Path("other.jpg"), None, None)
+    assert captions == [Path("photos/00.txt").read_text()]

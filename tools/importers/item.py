@@ -4,7 +4,7 @@ import os
 import posixpath
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,6 +46,17 @@ class Item:
             self.media = [Medium(kind, self.name, str(self.path))]
         elif len(self.media) == 1 and isinstance(place := self.media[0].place, str):
             self.path = Path(place)
+
+    # Programs may treat an item as the named tuple of its first six fields.
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.name, self.path, self.captions, self.label, self.group, self.problem))
+
+    def __getitem__(self, index: Any) -> Any:
+        return tuple(self)[index]
+
+    def _replace(self, **changes: Any) -> "Item":
+        return replace(self, **({"media": []} if "path" in changes else {}) | changes)
 
 
 def mark_for(index: int) -> str:
