@@ -56,7 +56,9 @@ class Item:
         return tuple(self)[index]
 
     def _replace(self, **changes: Any) -> "Item":
-        return replace(self, **({"media": []} if "path" in changes else {}) | changes)
+        if "path" in changes:  # the media follow from it
+            changes.setdefault("media", [])
+        return replace(self, **changes)
 
 
 def mark_for(index: int) -> str:
