@@ -130,6 +130,7 @@ def trl_grpo(work: Work, step_done: StepDone) -> None:
         return [letter_reward(turns[0]["content"]) for turns in completions]
 
     model, processor = _load(work.model)
+    processor.tokenizer.padding_side = "left"  # or TRL's token types miss the pictures of all but the longest prompt
     rows = [{"prompt": messages_of(row["question"], "")[:-1], "image": row["image"]} for row in work.rows]
     placeholders = [model.config.image_token_id, model.config.video_token_id]
     settings = GRPOConfig(
