@@ -4,6 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
+from packaging.version import Version
+from peft import PeftModel
 from safetensors.torch import load_file
 
 from models import ModelError, load_vlm
@@ -152,7 +154,13 @@ def test_a_lora_export_gives_the_trained_logits(parts, corpus, tmp_path, kind):
     } == {"lora", "connector"}
     assert (tmp_path / "export/adapter_model.safetensors").exists() == (kind == "adapter")
     expected = our_logits(task.eval(), batch_of(recipe, ROWS, corpus))
-    for model in (hf.AutoModelForImageTextToText.from_pretrained(tmp_path / "export"), load_vlm(tmp_path)[0]):
+    opened = [load_vlm(tmp_path)[0]]
+    if kind == "adapter":
+        stock = hf.AutoModelForImageTextToText.from_pretrained(base)
+        opened.append(PeftModel.from_pretrained(stock, tmp_path / "export").get_base_model())
+    if kind == "merged" or Version(hf.__version__) >= Version("5.27"):  # 5.17 leaves out an adapter's whole modules
+        opened.append(hf.AutoModelForImageTextToText.from_pretrained(tmp_path / "export"))
+    for model in opened:
         torch.testing.assert_close(stock_logits(model, recipe, ROWS, corpus), expected, atol=2e-5, rtol=0)
 
 
