@@ -196,6 +196,26 @@ def test_files_of_the_user_s_in_a_new_folder_are_kept(train, run):
     assert (run / "replaced/config1.yaml").read_text() == "# mine"
 
 
+@pytest.mark.parametrize("lists_its_files", [True, False])
+def test_files_that_were_added_to_an_export_survive_the_next_one(train, run, lists_its_files, caplog):
+    train("train.steps=4")
+    train("train.steps=6")
+    assert not list(run.glob("*export.old*"))
+    own_files = set(os.listdir(run / "export"))
+    if not lists_its_files:
+        about = json.loads((run / "export/triptych.json").read_text())
+        del about["files"]
+        (run / "export/triptych.json").write_text(json.dumps(about))
+    (run / "export/scores").mkdir()
+    (run / "export/scores/metrics.json").write_text("{}")
+    (run / "export/model.gguf").write_text("converted")
+    train("train.steps=8")
+    kept = run / "export.old1"
+    assert set(os.listdir(run / "export")) == own_files and set(os.listdir(kept)) == {"scores", "model.gguf"}
+    assert (kept / "model.gguf").read_text() == "converted" and (kept / "scores/metrics.json").read_text() == "{}"
+    assert f"have moved to {kept}" in caplog.text
+
+
 def test_the_export_tool_leaves_another_run_s_export_alone(train, run, corpus):
     train()
     small_job.train(run.with_name("other"), corpus, "seed=1")

@@ -1,5 +1,6 @@
 """A checkpoint to a plain model folder with a model card. One process does this, from the files alone."""
 
+import itertools
 import json
 import logging
 import shutil
@@ -31,8 +32,9 @@ def export(model: Model, checkpoint: Checkpoint, folder: str | Path | None = Non
         model.eval().export(partial)
         about = {"format": FORMAT, "step": checkpoint.state["step"], "config": checkpoint.state["config"]}
         about["holdout_version"] = checkpoint.state["stream"].get("holdout_version", 1)
-        (partial / "triptych.json").write_text(json.dumps(about, indent=1))
         (partial / "README.md").write_text(_model_card(checkpoint, run, model.usage()), encoding="utf-8")
+        about["files"] = _files_in(partial)
+        (partial / "triptych.json").write_text(json.dumps(about, indent=1))
         _give_ordinary_permissions(partial)
     log.info("exported step %d to %s", checkpoint.state["step"], folder)
     return folder
@@ -44,8 +46,8 @@ def _replacing_folder(folder: Path) -> Iterator[Path]:
     partial, old = (folder.with_name(f".{folder.name}.{suffix}") for suffix in ("partial", "old"))
     if old.exists() and not folder.exists():  # a kill fell between the two renames below
         old.rename(folder)
-    for leftover in (partial, old):
-        shutil.rmtree(leftover, ignore_errors=True)
+    shutil.rmtree(partial, ignore_errors=True)
+    _clear_earlier_export(old, folder)
     try:
         partial.mkdir(parents=True)
         yield partial
@@ -54,7 +56,28 @@ def _replacing_folder(folder: Path) -> Iterator[Path]:
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    shutil.rmtree(old, ignore_errors=True)
+    _clear_earlier_export(old, folder)
+
+
+def _clear_earlier_export(old: Path, folder: Path) -> None:
+    """Deletes what the export in `old` wrote. Files that the user added describe its weights, so they go aside."""
+    if not old.exists():
+        return
+    written = (export_record(old) or {}).get("files") or _files_in(folder)  # not every export lists its files
+    added = [name for name in _files_in(old) if name not in written and name != "triptych.json"]
+    if not added:
+        shutil.rmtree(old, ignore_errors=True)
+        return
+    for name in _files_in(old):
+        if name not in added:
+            (old / name).unlink()
+    aside = next(path for number in itertools.count(1) if not (path := Path(f"{folder}.old{number}")).exists())
+    old.rename(aside)
+    log.warning("other files in the earlier export, such as %s, have moved to %s", added[0], aside)
+
+
+def _files_in(folder: Path) -> list[str]:
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_symlink() or path.is_file())
 
 
 def check_destination(folder: Path) -> None:
