@@ -5,7 +5,6 @@ Start it with `accelerate launch -m` to share the work among processes. It print
 """
 
 import argparse
-import itertools
 import json
 import sys
 from contextlib import suppress
@@ -20,6 +19,7 @@ from training.ranks import Ranks
 from training.run.checkpoints import list_checkpoints, read_state
 from training.run.export import export_record
 from training.run.launcher import Layout, launcher_precision
+from training.run.records import unused_path
 from training.validation import validate
 
 from .jobs import open_model, parser_for, split_overrides
@@ -52,7 +52,7 @@ def split_of_run(folder: Path) -> dict[str, int]:
 def move_earlier_aside(output: Path) -> None:
     """Only this tool's own files move, since `output` may hold others."""
     if earlier := [output / name for name in _PRODUCTS if (output / name).exists()]:
-        aside = next(path for number in itertools.count(1) if not (path := output / f"old{number}").exists())
+        aside = unused_path(output, "old")
         aside.mkdir()
         for path in earlier:
             path.rename(aside / path.name)

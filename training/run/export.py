@@ -1,6 +1,5 @@
 """A checkpoint to a plain model folder with a model card. One process does this, from the files alone."""
 
-import itertools
 import json
 import logging
 import shutil
@@ -14,7 +13,7 @@ import yaml
 from ..errors import RunError
 from ..protocols import Model
 from .checkpoints import Checkpoint
-from .records import read_metrics, writing
+from .records import read_metrics, unused_path, writing
 
 FORMAT = 1
 log = logging.getLogger("triptych")
@@ -63,15 +62,16 @@ def _clear_earlier_export(old: Path, folder: Path) -> None:
     """Deletes what the export in `old` wrote. Files that the user added describe its weights, so they go aside."""
     if not old.exists():
         return
-    written = (export_record(old) or {}).get("files") or _files_in(folder)  # not every export lists its files
-    added = [name for name in _files_in(old) if name not in written and name != "triptych.json"]
+    listed = (export_record(old) or {}).get("files") or _files_in(folder)  # not every export lists its files
+    written, present = {*listed, "triptych.json"}, _files_in(old)
+    added = [name for name in present if name not in written]
     if not added:
         shutil.rmtree(old, ignore_errors=True)
         return
-    for name in _files_in(old):
-        if name not in added:
+    for name in present:
+        if name in written:
             (old / name).unlink()
-    aside = next(path for number in itertools.count(1) if not (path := Path(f"{folder}.old{number}")).exists())
+    aside = unused_path(folder.parent, f"{folder.name}.old")
     old.rename(aside)
     log.warning("other files in the earlier export, such as %s, have moved to %s", added[0], aside)
 

@@ -3,7 +3,6 @@
 import dataclasses
 import fcntl
 import gc
-import itertools
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -24,7 +23,7 @@ from .edits import Edit, find_edits, with_effect
 from .export import check_destination, export
 from .history import History, keep_export, read_history, record_finish, record_launch
 from .launcher import agree_with_launcher
-from .records import read_metrics
+from .records import read_metrics, unused_path
 from .saving import Checkpoints
 from .trackers import tracker_names
 
@@ -137,7 +136,7 @@ class Run:
     def _move_aside(self) -> str | None:
         """Returns `init_from`, which may have moved with the folder."""
         folder, init_from = self.folder.resolve(), self.config.init_from
-        aside = next(path for number in itertools.count(1) if not (path := Path(f"{folder}.old{number}")).exists())
+        aside = unused_path(folder.parent, f"{folder.name}.old")
         if init_from and (start := Path(init_from).expanduser().resolve()).is_relative_to(folder):
             init_from = str(aside / start.relative_to(folder))
         folder.rename(aside)

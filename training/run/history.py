@@ -1,6 +1,5 @@
 """What earlier launches left in a run folder, and what this launch adds to that record."""
 
-import itertools
 import json
 import logging
 import platform
@@ -17,7 +16,7 @@ import yaml
 from ..errors import RunError
 from .checkpoints import list_checkpoints
 from .export import export_record
-from .records import json_lines, read_lines, write_atomically, writing
+from .records import json_lines, read_lines, unused_path, write_atomically, writing
 
 FORMAT = 1  # of `finished.json`, and of the lines of `launches.jsonl`; the first release's lines state none
 log = logging.getLogger("triptych")
@@ -127,8 +126,7 @@ def keep_export(folder: Path, export_step: int, step: int) -> None:
 def _place_among_replaced(path: Path) -> Path:
     replaced = path.parent / "replaced"
     replaced.mkdir(exist_ok=True)
-    places = (replaced / f"{path.stem}{number}{path.suffix}" for number in itertools.count(1))
-    return next(place for place in places if not place.exists())
+    return unused_path(replaced, path.stem, path.suffix)
 
 
 def _commit() -> str | None:

@@ -1,5 +1,6 @@
 """The small text files of a run folder."""
 
+import itertools
 import json
 import math
 import os
@@ -43,6 +44,12 @@ def write_atomically(path: Path, text: str) -> None:
         file.write(text)
         file.flush()
         os.fsync(file.fileno())
+
+
+def unused_path(folder: Path, stem: str, suffix: str = "") -> Path:
+    """The first of `stem1`, `stem2` and so on that is not in `folder`: a place to keep earlier work."""
+    candidates = (folder / f"{stem}{number}{suffix}" for number in itertools.count(1))
+    return next(path for path in candidates if not path.exists())
 
 
 def json_lines(rows: list[dict[str, Any]]) -> str:
