@@ -1,5 +1,6 @@
 """Puts a model on its devices: alone, under DDP or under FSDP2, by the same code on CPU and GPU."""
 
+import math
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
 from .protocols import Batch, Model
 from .ranks import Ranks
@@ -23,7 +24,22 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    """A tensor that may be sharded, gathered on every rank. Use it in place of `DTensor.full_tensor`.
+
+    That makes a coalesced all-gather, which now and then corrupts the heap under gloo: its worker threads note each
+    collective's name in one string, with no lock, and this name is long enough to move that string (torch 2.14).
+    """
+    if not isinstance(tensor, DTensor):
+        return tensor
+    *replicas, placement = tensor.placements
+    if placement != Shard(0) or not all(replica.is_replicate() for replica in replicas):
+        return tensor.full_tensor()  # no layout of FSDP2's weights: a norm, for one, is only all-reduced
+    group, mine = tensor.device_mesh.get_group(len(replicas)), tensor.to_local()
+    padded = mine.new_zeros(math.ceil(len(tensor) / group.size()), *tensor.shape[1:])  # the last shards may be short
+    padded[: len(mine)] = mine
+    shards = mine.new_empty(group.size(), *padded.shape)
+    dist.all_gather(list(shards), padded, group=group)
+    return shards.flatten(0, 1)[: len(tensor)]
 
 
 class Parallel:

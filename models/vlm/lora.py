@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from safetensors.torch import save_file
 from torch import nn
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from ..task import ModelError
 from .settings import LoraSettings
@@ -100,8 +102,18 @@ def _without_adapters(model: Any) -> dict[str, torch.Tensor]:
     return {name.replace(".base_layer.", "."): weight for name, weight in state.items() if ".lora_" not in name}
 
 
-def _is_unchanged(weight: Any, original: torch.Tensor) -> bool:
-    """A frozen weight may have been held in 16 bits, and at launch it may be sharded."""
-    now = (weight.full_tensor() if hasattr(weight, "full_tensor") else weight).cpu()
+def _is_unchanged(weight: torch.Tensor, original: torch.Tensor) -> bool:
+    """At launch a weight may be sharded. Each rank then compares its own part, and nothing is gathered."""
+    if not isinstance(weight, DTensor):
+        return any(_equal_by_precision(weight, original))
+    original = distribute_tensor(original, weight.device_mesh, weight.placements, src_data_rank=None).to_local()
+    equal = torch.tensor(_equal_by_precision(weight.to_local(), original), dtype=torch.int32, device=weight.device)
+    dist.all_reduce(equal, dist.ReduceOp.MIN)
+    return bool(equal.any())
+
+
+def _equal_by_precision(weight: torch.Tensor, original: torch.Tensor) -> list[bool]:
+    """One answer for each precision in which a frozen weight may have been held."""
+    weight, original = weight.cpu(), original.cpu()
     kinds = (torch.float32, torch.bfloat16, torch.float16)
-    return any(torch.equal(now, original.to(kind).to(now.dtype)) for kind in kinds)
+    return [torch.equal(weight, original.to(kind).to(weight.dtype)) for kind in kinds]
