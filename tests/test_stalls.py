@@ -128,6 +128,13 @@ def test_sigkill_of_one_rank_of_two_ends_the_other_and_changes_no_loss(trial):
     trial.assert_goes_on_exactly()
 
 
+def test_a_rank_that_crashes_in_native_code_prints_where_it_was(trial):
+    job = trial.start(2, partial(at_step, 2, partial(send, signal.SIGSEGV)))
+    job.wait([1, -signal.SIGSEGV])
+    printed = job.logs[1].read_text()
+    assert "Segmentation fault" in printed and "in _take_step" in printed
+
+
 def signal_during_a_slow_save():
     commit, signalled = saving._commit, threading.Event()
 

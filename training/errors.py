@@ -1,5 +1,6 @@
 """Errors that a user can mend are printed as one message; all others keep their traceback."""
 
+import faulthandler
 import io
 import logging
 import os
@@ -28,6 +29,8 @@ def command(main: Callable[[], None]) -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a caption may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
+    if not faulthandler.is_enabled():  # a crash in native code would print nothing
+        faulthandler.enable(file=2)
     try:
         main()
     except Exception as error:

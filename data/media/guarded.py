@@ -3,6 +3,7 @@
 A thread cannot stop a decoder that is stuck, or survive one that crashes.
 """
 
+import faulthandler
 import gc
 import multiprocessing
 import os
@@ -53,6 +54,7 @@ def _fork() -> tuple[int, Any]:
     try:
         ours.close()
         gc.freeze()  # what came from the parent, GPU tensors included, must never be freed here
+        faulthandler.disable()  # a crash here is a bad sample, and the parent reports it as one
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
         signal.signal(signal.SIGALRM, signal.SIG_DFL)

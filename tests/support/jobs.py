@@ -136,7 +136,8 @@ class Job:
             process.join(max(0, deadline - time.monotonic()))
         codes = [process.exitcode for process in self.processes]
         self.kill()
-        assert codes == (code if isinstance(code, list) else [code] * len(codes)), self.output()
+        expected = code if isinstance(code, list) else [code] * len(codes)
+        assert codes == expected, f"the ranks ended with {codes}, not {expected}:\n{self.output()}"
         return self.output()
 
 
