@@ -1,5 +1,6 @@
 """Real processes that freeze, die or lose their data: the run says so, saves what it can, and goes on exactly."""
 
+import gc
 import itertools
 import multiprocessing
 import os
@@ -18,6 +19,7 @@ from tests.support import jobs, toy
 from training.run import saving, tensors
 from training.run.checkpoints import list_checkpoints
 from training.step import Stepper
+from training.stopping import report
 
 STALLED = 75
 PATIENT, IMPATIENT = "train.stall_seconds=600", "train.stall_seconds=3"
@@ -233,6 +235,22 @@ def test_a_frozen_rank_is_named_and_the_run_exits(trial, freeze, codes, words):
     assert ended == codes if codes else ended in ([STALLED, STALLED], [1, STALLED]), job.output()
     assert words in job.output() and "in _take_step" in job.output().partition("The stacks of rank")[2]
     assert trial.saved() == [2]
+
+
+def look_at_the_main_thread_with_garbage_due():
+    for threshold in range(1, 30):  # one of these starts a collection inside the look
+        gc.set_threshold(10**6)
+        gc.collect(0)
+        garbage = [threading.local()]  # freeing it takes the interpreter's lock on its threads
+        garbage.append(garbage)
+        del garbage
+        gc.set_threshold(threshold)
+        assert "place_of_main_thread" in report.place_of_main_thread() and gc.isenabled()
+    os._exit(0)
+
+
+def test_the_watchdog_s_look_at_a_thread_survives_garbage_collection(tmp_path):
+    jobs.Job(tmp_path, [], before=look_at_the_main_thread_with_garbage_due).wait(seconds=60)
 
 
 def signal_and_hang():

@@ -11,7 +11,7 @@ class Note(NamedTuple):
     tick: int  # changes as long as the process lives
     progress: int  # changes as long as it gets on
     doing: str
-    where: str  # the innermost frame of its training thread
+    where: str  # the innermost frame of its training thread, once that has waited for long
     in_fetch: bool
     stopping: bool  # it has had a signal
 

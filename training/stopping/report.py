@@ -1,6 +1,7 @@
 """What a stalled process prints. It writes straight to the descriptor, since a stuck thread may hold the log's lock."""
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import signal
@@ -30,7 +31,11 @@ def stacks_on_request() -> Iterator[None]:
 
 
 def place_of_main_thread() -> str:
+    collects = gc.isenabled()
+    gc.disable()  # Python 3.11 can deadlock if it collects garbage inside `_current_frames`
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    if collects:
+        gc.enable()
     return f"{frame.f_code.co_name} ({frame.f_code.co_filename}:{frame.f_lineno})" if frame else ""
 
 

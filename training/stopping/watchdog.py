@@ -40,7 +40,7 @@ class Watchdog:
     # The training thread
 
     def __enter__(self) -> Self:
-        self.board = self._stack.enter_context(Board(self.ranks, self._note(), self.tick))
+        self.board = self._stack.enter_context(Board(self.ranks, self._note(waiting=0), self.tick))
         self._can_interrupt = threading.current_thread() is threading.main_thread()
         if self._can_interrupt:
             self._stack.callback(signal.signal, _INTERRUPT, signal.signal(_INTERRUPT, self._leave_fetch))
@@ -87,7 +87,7 @@ class Watchdog:
         while not self._done.wait(self.tick):
             self._ticks += 1
             waiting = (self._ticks - self._tick_of_progress) * self.tick
-            notes = self.board.exchange(self._note(), read=waiting >= 3 * self.tick)
+            notes = self.board.exchange(self._note(waiting), read=waiting >= 3 * self.tick)
             if waiting >= _SECONDS_FOR_DATA_AFTER_A_SIGNAL and any(note.stopping for note in notes.values()):
                 self._interrupt()
             if not self.limit:
@@ -108,12 +108,13 @@ class Watchdog:
             allowance = _SECONDS_TO_LEAVE_DATA
             self._interrupt()
 
-    def _note(self) -> Note:
+    def _note(self, waiting: float) -> Note:
+        may_stall = 0 < self.limit / 2 <= waiting  # the frames of a thread that gets on are left alone
         return Note(
             tick=self._ticks,
             progress=self._progress + self.activity(),
             doing=self._doing,
-            where=report.place_of_main_thread(),
+            where=report.place_of_main_thread() if may_stall else "",
             in_fetch=self._in_fetch,
             stopping=self.stop_requested(),
         )
