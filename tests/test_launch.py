@@ -112,6 +112,14 @@ def test_the_large_configs_suit_8_32_and_64_gpus(path):
         assert config.data.pack_tokens
 
 
+@pytest.mark.parametrize(("gpus", "fitting"), [(32, 4), (64, 2)])
+def test_a_batch_too_small_for_the_gpus_is_refused_with_the_micro_batch_that_fits(gpus, fitting):
+    path = str(jobs.ROOT / "configs/tokenizer/vq16.yaml")
+    with pytest.raises(RunError, match=f"keep the global batch with train.micro_batch_size={fitting}$"):
+        agree_with_launcher(open_config(path, [])[1].train, gpus)
+    assert agree_with_launcher(open_config(path, [f"train.micro_batch_size={fitting}"])[1].train, gpus)
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA works here")
 def test_gpus_that_cuda_cannot_start_are_refused_unless_the_cpu_is_asked_for(tmp_path, monkeypatch):
     for name in ("ACCELERATE_USE_CPU", "CUDA_VISIBLE_DEVICES"):

@@ -1,5 +1,6 @@
 """What `accelerate launch` asked for arrives in the environment. It is honoured or refused by name."""
 
+import math
 import os
 import re
 from dataclasses import dataclass
@@ -56,11 +57,9 @@ def agree_with_launcher(train: TrainConfig, world_size: int) -> Layout:
             raise RunError(f"the launcher asks for {name} ({_env(variable)}), which is not supported: {advice}")
     micro_batches = train.global_batch_size // train.micro_batch_size
     if micro_batches % world_size:
-        unit = train.micro_batch_size * world_size
         raise RunError(
-            f"{world_size} processes cannot share the {micro_batches} micro-batches of a step: make "
-            f"train.global_batch_size a multiple of {unit}, such as {-(-train.global_batch_size // unit) * unit}, "
-            "or change train.micro_batch_size"
+            f"{world_size} processes cannot share the {micro_batches} micro-batches of a step: "
+            + _batch_sizes_for(world_size, train)
         )
     accumulation = _env("ACCELERATE_GRADIENT_ACCUMULATION_STEPS")
     if accumulation not in ("", str(micro_batches // world_size)):
@@ -73,6 +72,15 @@ def agree_with_launcher(train: TrainConfig, world_size: int) -> Layout:
     if train.shard_size and (parallel != "fsdp" or world_size % train.shard_size):
         raise RunError(f"train.shard_size needs train.parallel=fsdp and must divide the {world_size} processes")
     return Layout(parallel, precision or "fp32", train.shard_size, _env("FSDP_RESHARD_AFTER_FORWARD") != "false")
+
+
+def _batch_sizes_for(world_size: int, train: TrainConfig) -> str:
+    unit = train.micro_batch_size * world_size
+    advice = f"make train.global_batch_size a multiple of {unit}, such as {-(-train.global_batch_size // unit) * unit}"
+    if train.global_batch_size % world_size:
+        return f"{advice}, or change train.micro_batch_size too"
+    fitting = math.gcd(train.global_batch_size // world_size, train.micro_batch_size)
+    return f"{advice}, or keep the global batch with train.micro_batch_size={fitting}"
 
 
 def runs_on_cpu() -> bool:
