@@ -1,7 +1,8 @@
 """LoRA through peft. Adapters go into the stock model in place, so its own forward and names keep working."""
 
 import copy
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
 from torch import nn
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 
 from ..task import ModelError
 from .settings import LoraSettings
@@ -103,17 +104,19 @@ def _without_adapters(model: Any) -> dict[str, torch.Tensor]:
 
 
 def _is_unchanged(weight: torch.Tensor, original: torch.Tensor) -> bool:
-    """At launch a weight may be sharded. Each rank then compares its own part, and nothing is gathered."""
+    """At launch a weight may be sharded. Each rank then compares its own rows, and nothing is gathered."""
     if not isinstance(weight, DTensor):
         return any(_equal_by_precision(weight, original))
-    original = distribute_tensor(original, weight.device_mesh, weight.placements, src_data_rank=None).to_local()
-    equal = torch.tensor(_equal_by_precision(weight.to_local(), original), dtype=torch.int32, device=weight.device)
+    shard_group, mine = weight.device_mesh.get_group(weight.device_mesh.ndim - 1), weight.to_local()
+    start = shard_group.rank() * math.ceil(len(weight) / shard_group.size())
+    answers = list(_equal_by_precision(mine, original[start : start + len(mine)]))
+    equal = torch.tensor(answers, dtype=torch.int32, device=weight.device)
     dist.all_reduce(equal, dist.ReduceOp.MIN)
     return bool(equal.any())
 
 
-def _equal_by_precision(weight: torch.Tensor, original: torch.Tensor) -> list[bool]:
+def _equal_by_precision(weight: torch.Tensor, original: torch.Tensor) -> Iterator[bool]:
     """One answer for each precision in which a frozen weight may have been held."""
-    weight, original = weight.cpu(), original.cpu()
-    kinds = (torch.float32, torch.bfloat16, torch.float16)
-    return [torch.equal(weight, original.to(kind).to(weight.dtype)) for kind in kinds]
+    now = weight.cpu()
+    for kind in (torch.float32, torch.bfloat16, torch.float16):
+        yield torch.equal(now, original.to(kind).to(now.dtype))
